@@ -1,0 +1,67 @@
+# Upstream's libraries, unpatched, under names of our own.
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+set(BUILD_SHARED_LIBS ON)
+set(LLAMA_BUILD_COMMIT ${ENGINE_COMMIT})
+set(LLAMA_BUILD_NUMBER 0)
+set(LLAMA_BUILD_MTMD ON)
+set(LLAMA_BUILD_COMMON OFF)  # it links an HTTP client; native/ compiles the parts that we need
+set(LLAMA_ALL_WARNINGS OFF)
+set(LLAMA_OPENSSL OFF)
+set(LLAMA_SUBPROCESS OFF)
+set(GGML_OPENMP OFF)  # its threads do not survive a fork, and it clashes with other runtimes
+set(GGML_CCACHE OFF)
+set(GGML_BACKEND_DL ON)
+set(GGML_NATIVE OFF)  # upstream refuses it for plugins, so the flag is added below
+
+if(PYLLAMA_CPU STREQUAL all)
+  set(GGML_CPU_ALL_VARIANTS ON)
+elseif(PYLLAMA_CPU STREQUAL native)
+  foreach(feature SSE42 AVX AVX2 BMI2 FMA F16C)  # on by default, whatever this processor has
+    set(GGML_${feature} OFF)
+  endforeach()
+else()
+  message(FATAL_ERROR "PYLLAMA_CPU is `native` or `all`, not `${PYLLAMA_CPU}`.")
+endif()
+
+add_subdirectory("${ENGINE_SOURCE}" engine EXCLUDE_FROM_ALL)
+# ggml.c redefines a few renamed functions as macros, harmlessly, after it has defined them.
+target_compile_options(ggml-base PRIVATE -w)
+
+if(PYLLAMA_CPU STREQUAL native)
+  target_compile_options(ggml-cpu PRIVATE ${NATIVE_FLAG})
+endif()
+
+set(libraries ggml-base ggml llama mtmd)
+foreach(library ${libraries})
+  string(MAKE_C_IDENTIFIER pyllama_stamp_${library} STAMP_FUNCTION)
+  set(stamp "${PROJECT_BINARY_DIR}/stamps/${library}.c")
+  file(CONFIGURE OUTPUT "${stamp}" CONTENT [[
+#define STAMP_FUNCTION ${STAMP_FUNCTION}
+#define ENGINE_STAMP "${ENGINE_STAMP}"
+#include "${PROJECT_SOURCE_DIR}/cmake/stamp.c"
+]])
+  target_sources(${library} PRIVATE "${stamp}")
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME pyllama-${library})
+endforeach()
+
+foreach(target ${libraries} ${GGML_AVAILABLE_BACKENDS})
+  # Versions would make symbolic links, which a wheel stores as copies.
+  set_property(TARGET ${target} PROPERTY VERSION)
+  set_property(TARGET ${target} PROPERTY SOVERSION)
+  if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
+    target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  endif()
+  install(FILES $<TARGET_FILE:${target}> DESTINATION pyllama/capi/lib)
+endforeach()
+
+# For the conformance tests, and for users' own C code.
+install(DIRECTORY "${ENGINE_SOURCE}/ggml/include/" DESTINATION pyllama/capi/include)
+install(FILES
+  "${ENGINE_SOURCE}/include/llama.h"
+  "${ENGINE_SOURCE}/tools/mtmd/mtmd.h"
+  "${ENGINE_SOURCE}/tools/mtmd/mtmd-helper.h"
+  generated/renamed.h
+  DESTINATION pyllama/capi/include)
+install(FILES "${ENGINE_SOURCE}/LICENSE" RENAME LICENSE-llama.cpp DESTINATION pyllama/capi/licenses)
+install(DIRECTORY "${ENGINE_SOURCE}/licenses/" "${ENGINE_SOURCE}/vendor/hash"
+  DESTINATION pyllama/capi/licenses FILES_MATCHING PATTERN LICENSE*)

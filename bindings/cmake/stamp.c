@@ -1,0 +1,5 @@
+// Compiled into each engine library, so that the import can tell which source it came from.
+#ifdef _WIN32
+__declspec(dllexport)
+#endif
+const char *STAMP_FUNCTION(void) { return ENGINE_STAMP; }

@@ -1,0 +1,22 @@
+# The parts of upstream's common/ that we need: all but its command line, downloads and log. They are
+# linked into our module, whose symbols are hidden, so no other copy of common/ can displace them.
+set(common "${ENGINE_SOURCE}/common")
+file(GLOB common_sources
+  "${common}/chat*.cpp" "${common}/json*.cpp" "${common}/ngram*.cpp"
+  "${common}/jinja/*.cpp" "${common}/parsers/*.cpp")
+foreach(name common fit peg-parser reasoning-budget sampling speculative trie unicode)
+  list(APPEND common_sources "${common}/${name}.cpp")
+endforeach()
+set(LLAMA_BUILD_NUMBER 0)
+configure_file("${common}/build-info.cpp.in" build-info.cpp)
+
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_library(common STATIC ${common_sources} "${CMAKE_CURRENT_BINARY_DIR}/build-info.cpp" common_log.cpp)
+target_include_directories(common PUBLIC "${common}")
+target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
+target_compile_options(common PRIVATE -O2)
+
+Python_add_library(_native MODULE WITH_SOABI module.cpp)
+target_include_directories(_native PRIVATE ../pybind11)
+target_link_libraries(_native PRIVATE common)
+install(TARGETS _native DESTINATION pyllama/capi)

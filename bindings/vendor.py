@@ -1,0 +1,97 @@
+"""Gets the pinned source tree, and lets no other through.
+
+One verified copy lives in the cache, where its paths and timestamps outlast every checkout, so that
+compiled objects stay valid. The checkout gets a second copy for tests, readers and the sdist.
+"""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from filelock import FileLock
+
+from bindings import BuildError, cache_folder
+from bindings.pin import PIN_FILE, Pin
+
+UPSTREAM = PIN_FILE.parent / "upstream"
+_MARKER = ".digest"
+
+
+def ensure(pin: Pin, origin: str | None = None, source: Path | None = None) -> Path:
+    """Fill the cache and the checkout's upstream/, and return the cached tree."""
+    cached = cache_folder() / "source" / pin.digest[:16]
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cached.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
+        # An unpacked sdist, or a checkout whose cache was cleared, needs no network.
+        in_checkout = _was_copied(pin, UPSTREAM)
+        if in_checkout:
+            pin.verify(UPSTREAM, "It was edited: delete it, and it will be fetched again.")
+        if source is None and (origin or not (in_checkout or cached.exists())):
+            source = _fetch(pin, origin or pin.default_origin, Path(scratch))
+        if source is not None:
+            pin.verify(source, "To take another commit, see docs/moving-the-pin.md.")
+        if not cached.exists():
+            _copy(pin, source or UPSTREAM, cached)
+        pin.verify(cached, "The cache is damaged: delete that folder.")
+        if not in_checkout:
+            _copy(pin, cached, UPSTREAM)
+    return cached
+
+
+def _was_copied(pin: Pin, tree: Path) -> bool:
+    marker = tree / _MARKER
+    return marker.is_file() and marker.read_text() == pin.digest
+
+
+def _copy(pin: Pin, source: Path, target: Path) -> None:
+    partial = target.with_name(target.name + ".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    for name in pin.files(source):
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, partial / name)
+    (partial / _MARKER).write_text(pin.digest)
+    shutil.rmtree(target, ignore_errors=True)
+    partial.rename(target)
+
+
+def _fetch(pin: Pin, origin: str, scratch: Path) -> Path:
+    print(f"Fetching llama.cpp {pin.commit[:7]} ({origin})", file=sys.stderr, flush=True)
+    try:
+        return {"git": _from_git, "sdist": _from_sdist}[origin](pin, scratch)
+    except (subprocess.CalledProcessError, OSError) as error:
+        raise BuildError(
+            f"Could not fetch llama.cpp from its {origin} origin: {error} "
+            "`python build.py vendor --help` lists the other origins."
+        ) from error
+
+
+def _from_git(pin: Pin, scratch: Path) -> Path:
+    # Line ends are part of the digest, whatever the user's git is set to do with them.
+    git = ["git", "-C", str(scratch), "-c", "core.autocrlf=false", "-c", "core.eol=lf"]
+    subprocess.run([*git, "init", "--quiet"], check=True)
+    subprocess.run([*git, "fetch", "--depth=1", pin.origins["git"]["url"], pin.commit], check=True)
+    subprocess.run([*git, "checkout", "--quiet", "FETCH_HEAD"], check=True)
+    return scratch
+
+
+def _from_sdist(pin: Pin, scratch: Path) -> Path:
+    origin = pin.origins["sdist"]
+    requirements = scratch / "requirements.txt"
+    # With a hash, pip checks the archive before it reads the archive's metadata.
+    requirements.write_text(f"{origin['requirement']} --hash=sha256:{origin['sha256']}\n")
+    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
+    options = ["--no-binary", ":all:", "--dest", str(scratch), "--requirement", str(requirements)]
+    subprocess.run([*pip, *options], check=True, stdout=sys.stderr)
+
+    tree = scratch / "tree"
+    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+        for member in archive:
+            path = PurePosixPath(*PurePosixPath(member.name).parts[1:])
+            if path.is_relative_to(origin["folder"]) and (content := archive.extractfile(member)):
+                target = tree / path.relative_to(origin["folder"])
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(content.read())
+    return tree

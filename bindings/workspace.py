@@ -1,0 +1,73 @@
+"""A CMake source and build folder in the cache, shared by every checkout and environment.
+
+ninja keeps an object for as long as its command and its inputs' timestamps stay the same. So all that
+the compiler reads is mirrored to fixed paths here, and a file is touched only when its bytes change.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import pybind11
+from filelock import FileLock
+
+from bindings import ROOT, cache_folder, compiler, emit_cffi, headers, symbols, vendor
+from bindings.pin import Pin
+
+_PROJECT = ROOT / "bindings"
+_PROJECT_FOLDERS = ("cmake", "capi", "native")
+
+
+@contextmanager
+def prepared(defines: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    """Hold the workspace for these CMake definitions, and give scikit-build-core its settings."""
+    compiler.cxx_compiler()  # before the download, so that a missing one is reported at once
+    pin = Pin.read()
+    tree = vendor.ensure(pin)
+    workspace = cache_folder() / "build" / key(pin, defines)
+    workspace.mkdir(parents=True, exist_ok=True)
+    with FileLock(workspace / "lock"):
+        _mirror(_sources(pin, tree), workspace / "source")
+        yield {"cmake.source-dir": str(workspace / "source"), "build-dir": str(workspace / "build")}
+
+
+def key(pin: Pin, defines: Mapping[str, str]) -> str:
+    native = defines.get("PYLLAMA_CPU", "native") == "native"
+    identity = f"{pin.digest}\n{sorted(defines.items())}\n{compiler.identity(native=native)}"
+    return f"{pin.commit[:7]}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+
+
+def _sources(pin: Pin, tree: Path) -> dict[str, bytes]:
+    settings = {
+        "ENGINE_SOURCE": tree.as_posix(),
+        "ENGINE_COMMIT": pin.commit[:7],
+        "ENGINE_STAMP": f"llama.cpp {pin.version} {pin.commit[:7]} (source {pin.digest[:12]})",
+        "NATIVE_FLAG": compiler.native_flag(),
+    }
+    generated = {
+        "pin.cmake": "".join(f"set({name} [[{value}]])\n" for name, value in settings.items()),
+        "renamed.h": symbols.renaming_header(tree),
+        "cffi.cpp": emit_cffi.source(headers.parse(tree)),
+    }
+    sources = {f"generated/{name}": text.encode() for name, text in generated.items()}
+    sources["CMakeLists.txt"] = (_PROJECT / "CMakeLists.txt").read_bytes()
+    for folder in _PROJECT_FOLDERS:
+        sources |= _read_folder(_PROJECT / folder, folder)
+    return sources | _read_folder(Path(pybind11.get_include()), "pybind11")
+
+
+def _read_folder(folder: Path, prefix: str) -> dict[str, bytes]:
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {f"{prefix}/{file.relative_to(folder).as_posix()}": file.read_bytes() for file in files}
+
+
+def _mirror(files: Mapping[str, bytes], folder: Path) -> None:
+    for path in filter(Path.is_file, list(folder.rglob("*"))):
+        if path.relative_to(folder).as_posix() not in files:
+            path.unlink()
+    for name, content in files.items():
+        path = folder / name
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)

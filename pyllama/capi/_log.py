@@ -1,0 +1,38 @@
+"""Receives the engine's log, after each call and in the thread that made it."""
+
+import logging
+import threading
+from collections import deque
+
+logger = logging.getLogger("pyllama.engine")
+logger.addHandler(logging.NullHandler())
+
+# By ggml_log_level. Level 0 is for progress marks, and level 5 continues the last message.
+_LEVELS = {0: logging.DEBUG, 1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.level = logging.DEBUG
+        self.unfinished = ""
+        self.errors: deque[str] = deque(maxlen=4)
+
+
+_thread = _Thread()
+
+
+def receive(level: int, text: str) -> None:
+    _thread.level = _LEVELS.get(level, _thread.level)
+    # The engine logs __func__, which has our symbol prefix.
+    *lines, _thread.unfinished = (_thread.unfinished + text.removeprefix("pyllama_")).split("\n")
+    for line in filter(str.strip, lines):
+        if _thread.level == logging.ERROR:
+            _thread.errors.append(line)
+        logger.log(_thread.level, "%s", line)
+
+
+def take_errors() -> list[str]:
+    """The latest errors that the engine logged in this thread since the last call."""
+    errors = list(_thread.errors)
+    _thread.errors.clear()
+    return errors
