@@ -194,10 +194,13 @@ def _state_space(model: _Model, layer: str) -> None:
 
 
 def _llama(model: _Model) -> None:
-    for layer in model.layers(3):
+    # With no window or state to favour recent tokens, one token in a thousand shows only if
+    # attention outweighs the embedding. Strong feed-forward layers then keep the output varied.
+    model.tensors["token_embd.weight"] /= 4
+    for layer in model.layers(4):
         model.norm(f"{layer}.attn_norm")
         _attention(model, f"{layer}.attn")
-        _gated_feed_forward(model, layer)
+        _gated_feed_forward(model, layer, gain=4.0)
     _output(model)
 
 
@@ -275,7 +278,7 @@ def _t5(model: _Model) -> None:
             for attention in attentions:
                 model.norm(f"{layer}.{attention}_norm")
                 _attention(model, f"{layer}.{attention}", out="o", query_gain=query_gain)
-            _gated_feed_forward(model, layer, GELU_GAIN)
+            _gated_feed_forward(model, layer, gain=GELU_GAIN)
     model.norm("enc.output_norm")
     _output(model, "dec.output_norm")
 
