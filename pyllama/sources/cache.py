@@ -1,0 +1,53 @@
+"""The cache of imported models. An entry is whole or absent."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+IMPORTER_VERSION = 1
+"""Raise it whenever the same checkpoint would be imported differently."""
+
+
+def folder() -> Path:
+    import platformdirs
+
+    root = os.environ.get("PYLLAMA_CACHE") or platformdirs.user_cache_dir("pyllama")
+    return Path(root).expanduser().absolute() / "models"
+
+
+def entry(label: str, version: str, kind: str) -> Path:
+    """Where this version of a checkpoint is kept, in this quantization."""
+    digest = hashlib.sha256(repr((label, version, IMPORTER_VERSION)).encode()).hexdigest()
+    title = re.sub(r"[^\w.-]+", "_", Path(label).name, flags=re.ASCII)[:80]
+    return folder() / f"{title}-{digest[:16]}-{kind}.gguf"
+
+
+def fill(path: Path, write: Callable[[Path], None]) -> None:
+    """Make the entry with `write`, which may keep other files beside its destination.
+
+    Imports take turns in one scratch folder, so each clears what a killed one left there.
+    """
+    from filelock import FileLock
+
+    scratch = path.parent / ".importing"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent / ".lock"):
+        if path.exists():
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            write(scratch / path.name)
+            _flush(scratch / path.name)
+            (scratch / path.name).replace(path)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut could leave the new name with part of the data."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

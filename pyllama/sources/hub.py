@@ -1,0 +1,199 @@
+"""Sources on the Hugging Face hub, through its own client and cache."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import huggingface_hub as client
+from huggingface_hub import HfUri, errors
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import tqdm
+
+from pyllama._progress import Progress, Report, reporting
+from pyllama.errors import ModelError
+from pyllama.sources import gguf_names, local
+from pyllama.sources.origin import fetch_gguf, find_model
+
+_LISTING_TIMEOUT = 10.0  # seconds, after which the cache answers alone
+
+
+def resolve(place: str, kind: str | None, progress: Progress) -> Path:
+    uri = _parse(place)
+    path = uri.path_in_repo.rstrip("/") or _file_in_query(place)
+    if not gguf_names.is_gguf(path):
+        with _explained(place):
+            return _from_folder(_open(uri, path), kind, progress)
+    if kind is not None:
+        raise ModelError(f"{place} is a file, and :{kind} goes only with a folder or a repository")
+    with _explained(place):
+        return fetch_gguf(_open(uri, ""), path, progress)
+
+
+def _parse(place: str) -> HfUri:
+    is_url = "://" in place or place.startswith(("huggingface.co/", "hf.co/"))
+    try:
+        text = place.strip() if is_url else f"hf://models/{place}"
+        uri = client.parse_hf_uri(text, endpoint=client.constants.ENDPOINT)
+    except ValueError as error:
+        if not is_url:
+            raise local.missing_path(place) from None
+        raise ModelError(f"{place} is not the address of a model on the hub: {error}") from error
+    if uri.type != "model":
+        raise ModelError(f"{place} is the address of a {uri.type}, not of a model")
+    return uri
+
+
+def _file_in_query(url: str) -> str:
+    """A repository's page names the file that was clicked in its query string."""
+    return parse_qs(urlsplit(url).query).get("show_file_info", [""])[0]
+
+
+@dataclass(frozen=True)
+class _Repository:
+    """One folder of a repository at one commit. Out of reach, it is what the cache holds."""
+
+    id: str
+    commit: str
+    prefix: str
+    names: Collection[str]
+    unreachable: Exception | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.id}/{self.prefix}".rstrip("/")
+
+    def version(self, descriptions: Sequence[str]) -> str:
+        # Offline, a partly cached commit must not pass for the whole of it.
+        return repr((self.commit, descriptions))
+
+    def fetch(self, names: Sequence[str], progress: Progress) -> Path:
+        for name in names:
+            if name not in self.names:
+                raise self._lacks(name)
+        wanted = [name for name in names if self._cached(name) is None]
+        if wanted:
+            with reporting(progress, f"Downloading {self.label}") as report:
+                for index, name in enumerate(wanted):
+                    self._download(name, _bar_for(report, index, len(wanted)))
+                report(1.0)
+        return Path(str(self._cached(names[0]))).parents[names[0].count("/")]
+
+    def _cached(self, name: str) -> str | None:
+        path = client.try_to_load_from_cache(self.id, self.prefix + name, revision=self.commit)
+        return path if isinstance(path, str) else None
+
+    def _download(self, name: str, bar: type[tqdm]) -> None:
+        client.hf_hub_download(self.id, self.prefix + name, revision=self.commit, tqdm_class=bar)
+
+    def _lacks(self, name: str) -> ModelError:
+        if self.unreachable is not None:
+            return _not_cached(f"{self.label}/{name}", self.unreachable)
+        there = ", ".join(gguf_names.models(self.names))
+        hint = f". It has: {there}" if there else ""
+        return ModelError(f"{self.label} has no file {name}{hint}")
+
+
+def _open(uri: HfUri, folder: str) -> _Repository:
+    unreachable: Exception | None = None
+    try:
+        commit, files = _list_online(uri)
+    except (errors.OfflineModeIsEnabled, httpx.TransportError, errors.HfHubHTTPError) as error:
+        if _is_a_refusal(error):
+            raise
+        unreachable = error
+        commit, files = _list_cached(uri, error)
+    prefix = f"{folder}/" if folder else ""
+    if folder in files:
+        raise ModelError(f"{uri.id}/{folder} is no GGUF file. For a checkpoint, name its folder")
+    names = {file.removeprefix(prefix) for file in files if file.startswith(prefix)}
+    return _Repository(uri.id, commit, prefix, names, unreachable)
+
+
+def _is_a_refusal(error: Exception) -> bool:
+    """Whether the hub said no, rather than being down or busy."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    return error.response.is_client_error and error.response.status_code != 429
+
+
+def _list_online(uri: HfUri) -> tuple[str, list[str]]:
+    info = client.model_info(uri.id, revision=uri.revision, timeout=_LISTING_TIMEOUT)
+    # This call notes the branch's commit in the cache, where it is looked up when offline.
+    commit = client.resolve_revision(uri.id, revision=uri.revision).resolved
+    return commit, [file.rfilename for file in info.siblings or ()]
+
+
+def _list_cached(uri: HfUri, unreachable: Exception) -> tuple[str, list[str]]:
+    try:
+        found = client.snapshot_download(
+            uri.id, revision=uri.revision, local_files_only=True, allow_patterns=[]
+        )
+    except errors.LocalEntryNotFoundError:
+        raise _not_cached(f"{uri.id} is no local path. It", unreachable) from unreachable
+    snapshot = Path(found)
+    files = (file for file in snapshot.rglob("*") if file.is_file())
+    return snapshot.name, [file.relative_to(snapshot).as_posix() for file in files]
+
+
+def _from_folder(repository: _Repository, kind: str | None, progress: Progress) -> Path:
+    try:
+        return find_model(repository, kind, progress)
+    except ModelError as error:
+        if repository.unreachable is not None:
+            error.args = (f"{error} (the hub cannot be reached, so only cached files were seen)",)
+        raise
+
+
+def _not_cached(subject: str, unreachable: Exception) -> ModelError:
+    offline = isinstance(unreachable, errors.OfflineModeIsEnabled)
+    reason = "HF_HUB_OFFLINE is set" if offline else str(unreachable) or repr(unreachable)
+    return ModelError(f"{subject} is not in the cache, and the hub cannot be reached: {reason}")
+
+
+@contextmanager
+def _explained(place: str) -> Iterator[None]:
+    """Turn the client's errors into ours."""
+    login = "run `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{place} is gated: accept its terms on its page, then {login}") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ModelError(
+            f"{place}: no such file or folder, and no such repository on the hub. "
+            f"If it is a private one, {login}"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{place}: the repository has no such branch, tag or commit") from error
+    except (
+        httpx.HTTPError,
+        errors.EntryNotFoundError,
+        errors.RevisionResolutionError,
+        errors.XetDownloadError,
+    ) as error:
+        raise ModelError(
+            f"{place} is no local path, and the hub did not deliver it: {error}"
+        ) from error
+
+
+def _bar_for(report: Report, index: int, count: int) -> type[tqdm]:
+    """A silent bar through which the client reports on one file of `count`."""
+
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.total:
+                report((index + min(self.n / self.total, 1.0)) / count)
+
+        # Given these two, the client opens no second bar for the bytes on the wire.
+        def update_transfer(self, n: float) -> None: ...
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool = False) -> None: ...
+
+    return Bar

@@ -1,0 +1,51 @@
+"""A checkpoint folder, in the layout that transformers saves."""
+
+from pathlib import Path
+
+from pyllama.errors import ModelError
+from pyllama.sources.importer import safetensors
+from pyllama.sources.importer.safetensors import StoredTensor
+from pyllama.sources.importer.settings import Settings, read_text
+
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, label: str) -> None:
+        self.folder = folder
+        self.label = label
+        self.config = self.settings("config.json")
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def text(self, name: str) -> str:
+        return read_text(self.folder / name, self._where(name))
+
+    def settings(self, name: str) -> Settings:
+        """One of its JSON files. One that is not there is empty."""
+        if not self.has(name):
+            return Settings({}, self._where(name))
+        return Settings.read(self.folder / name, self._where(name))
+
+    def weight_files(self) -> list[str]:
+        # Saving in one file over an older, sharded save leaves the old index behind.
+        if self.has(_WHOLE) or not self.has(_INDEX):
+            return [_WHOLE]
+        shards = self.settings(_INDEX).section("weight_map")
+        names = sorted({shards.get(tensor, str) for tensor in shards.values})
+        if not names or any(Path(name).name != name for name in names):
+            raise shards.error("it should name files in the checkpoint's own folder")
+        return names
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for name in self.weight_files():
+            if not self.has(name):
+                raise ModelError(f"{self.label} is missing the shard {name}")
+            tensors |= safetensors.read_header(self.folder / name, self._where(name))
+        return tensors
+
+    def _where(self, name: str) -> str:
+        return f"{self.label}/{name}"

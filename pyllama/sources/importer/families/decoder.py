@@ -1,0 +1,103 @@
+"""What Llama and its relatives share: a decoder with RMS norms, gated layers and RoPE."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from pyllama.sources.importer.families import rope
+from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.settings import Settings
+
+_MOST_LAYERS = 512  # the engine aborts on more
+
+
+@dataclass(frozen=True)
+class Sizes:
+    tokens: int
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head: int
+
+    @classmethod
+    def read(cls, config: Settings, head: int | None = None) -> "Sizes":
+        width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        sizes = cls(
+            tokens=config.count("vocab_size"),
+            layers=config.count("num_hidden_layers"),
+            width=width,
+            inner=config.count("intermediate_size"),
+            heads=heads,
+            kv_heads=config.count("num_key_value_heads", heads),
+            head=config.count("head_dim", head or width // heads),
+        )
+        if sizes.layers > _MOST_LAYERS:
+            raise config.error(f"it has {sizes.layers} layers, and the limit is {_MOST_LAYERS}")
+        if sizes.heads % sizes.kv_heads or sizes.head % 2:
+            raise config.error("the numbers and size of its attention heads do not fit together")
+        return sizes
+
+
+def plan(architecture: str, config: Settings, sizes: Sizes, layer: list[Rule]) -> Plan:
+    """Plan a decoder. `layer` holds the rules for one layer, with names relative to it."""
+    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+        raise config.error(f"the activation {activation} cannot be imported, only silu")
+    rope_values, rope_tensors = rope.read(config, sizes.head)
+    values = _hyperparameters(config, sizes) | rope_values
+    metadata = {f"{architecture}.{key}": value for key, value in values.items()}
+    return Plan(
+        metadata={"general.architecture": architecture, **metadata},
+        vocabulary_size=sizes.tokens,
+        rules=list(_rules(config, sizes, layer)),
+        computed=rope_tensors,
+        unused_suffixes=(".rotary_emb.inv_freq",),
+    )
+
+
+def layer_weights(sizes: Sizes) -> list[Rule]:
+    queries, keys = sizes.heads * sizes.head, sizes.kv_heads * sizes.head
+    return [
+        Rule("input_layernorm.weight", "attn_norm.weight", (sizes.width,)),
+        Rule("self_attn.q_proj.weight", "attn_q.weight", (queries, sizes.width)),
+        Rule("self_attn.k_proj.weight", "attn_k.weight", (keys, sizes.width)),
+        Rule("self_attn.v_proj.weight", "attn_v.weight", (keys, sizes.width)),
+        Rule("self_attn.o_proj.weight", "attn_output.weight", (sizes.width, queries)),
+        Rule("post_attention_layernorm.weight", "ffn_norm.weight", (sizes.width,)),
+        Rule("mlp.gate_proj.weight", "ffn_gate.weight", (sizes.inner, sizes.width)),
+        Rule("mlp.up_proj.weight", "ffn_up.weight", (sizes.inner, sizes.width)),
+        Rule("mlp.down_proj.weight", "ffn_down.weight", (sizes.width, sizes.inner)),
+    ]
+
+
+def optional_bias(weight: Rule) -> Rule:
+    source, target = (name.replace(".weight", ".bias") for name in (weight.source, weight.target))
+    return Rule(source, target, weight.shape[:1], optional=True)
+
+
+def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
+    return {
+        "vocab_size": sizes.tokens,
+        "block_count": sizes.layers,
+        "context_length": config.count("max_position_embeddings", 2048),
+        "embedding_length": sizes.width,
+        "feed_forward_length": sizes.inner,
+        "attention.head_count": sizes.heads,
+        "attention.head_count_kv": sizes.kv_heads,
+        "attention.key_length": sizes.head,
+        "attention.value_length": sizes.head,
+        "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps", 1e-6),
+    }
+
+
+def _rules(config: Settings, sizes: Sizes, layer: list[Rule]) -> Iterator[Rule]:
+    table = (sizes.tokens, sizes.width)
+    yield Rule("model.embed_tokens.weight", "token_embd.weight", table)
+    for n in range(sizes.layers):
+        for rule in layer:
+            yield replace(
+                rule, source=f"model.layers.{n}.{rule.source}", target=f"blk.{n}.{rule.target}"
+            )
+    yield Rule("model.norm.weight", "output_norm.weight", (sizes.width,))
+    is_tied = config.get("tie_word_embeddings", bool, False)
+    yield Rule("lm_head.weight", "output.weight", table, optional=is_tied)

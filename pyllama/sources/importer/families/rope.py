@@ -1,0 +1,65 @@
+"""Rotary position embeddings, and the ways in which they are stretched over a longer context."""
+
+import numpy as np
+
+from pyllama.sources.importer.plan import Metadata, Tensor
+from pyllama.sources.importer.settings import Settings
+
+_TRAINED_LENGTH = "original_max_position_embeddings"
+_YARN_OPTIONS = {
+    "extrapolation_factor": "yarn_ext_factor",
+    "attn_factor": "yarn_attn_factor",
+    "attention_factor": "yarn_attn_factor",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+}
+
+
+def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
+    """The metadata, with keys relative to the architecture, and any tensor that goes with it."""
+    rope = _parameters(config)
+    if rope.positive("partial_rotary_factor", 1.0) != 1.0:
+        raise rope.error("a partial_rotary_factor cannot be imported")
+    base = rope.positive("rope_theta", 10000.0)
+    values: Metadata = {"rope.dimension_count": head, "rope.freq_base": base}
+    match rope.get("rope_type", str, rope.get("type", str, "default")).lower():
+        case "default" | "dynamic":  # dynamic scaling starts only past the context length
+            return values, []
+        case "linear":
+            return values | _scaling("linear", rope), []
+        case "yarn":
+            return values | _scaling("yarn", rope) | _yarn(rope, config), []
+        case "llama3":
+            return values, [_llama3_divisors(rope, base, head)]
+        case other:
+            raise rope.error(f"the RoPE scaling {other} cannot be imported")
+
+
+def _parameters(config: Settings) -> Settings:
+    """Version 5 of transformers gathered in one object what used to be spread over the config."""
+    own = config.section("rope_parameters" if "rope_parameters" in config else "rope_scaling")
+    keys = ("rope_theta", "partial_rotary_factor", _TRAINED_LENGTH)
+    return Settings({key: config.values.get(key) for key in keys} | own.values, config.where)
+
+
+def _scaling(name: str, rope: Settings) -> Metadata:
+    return {"rope.scaling.type": name, "rope.scaling.factor": rope.positive("factor")}
+
+
+def _yarn(rope: Settings, config: Settings) -> Metadata:
+    trained = rope.count(_TRAINED_LENGTH, config.count("max_position_embeddings"))
+    values: Metadata = {"original_context_length": trained}
+    values |= {name: rope.get(key, float) for key, name in _YARN_OPTIONS.items() if key in rope}
+    return {f"rope.scaling.{name}": value for name, value in values.items()}
+
+
+def _llama3_divisors(rope: Settings, base: float, head: int) -> Tensor:
+    """Slow rotations are slowed by `factor`, fast ones are kept, and those between are blended."""
+    low, high = rope.positive("low_freq_factor", 1.0), rope.positive("high_freq_factor", 4.0)
+    if high <= low:
+        raise rope.error("high_freq_factor should be above low_freq_factor")
+    frequencies = base ** (-np.arange(0, head, 2) / head)
+    turns = rope.count(_TRAINED_LENGTH, 8192) * frequencies / (2 * np.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1)
+    divisors = (1 / (kept + (1 - kept) / rope.positive("factor", 8.0))).astype(np.float32)
+    return Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
