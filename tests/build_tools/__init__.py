@@ -1,0 +1,1 @@
+"""Tests of build.py and bindings/ that never compile the engine."""

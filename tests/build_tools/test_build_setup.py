@@ -1,0 +1,78 @@
+"""What a build needs before it compiles: a compiler, its tools and a workspace of its own."""
+
+import dataclasses
+import shlex
+
+import pytest
+
+from bindings import ROOT, compiler, workspace
+from bindings.pin import Pin, tomllib
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PATH": "", "CXX": ""}, "error: No C++ compiler found: "),
+        ({"CXX": "absent-c++ -O2"}, "error: No C++ compiler: CXX names absent-c++, "),
+    ],
+)
+def test_a_missing_compiler_gets_one_short_message(variables, message, build_py, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    result = build_py("native")
+
+    [line] = (result.stdout + result.stderr).splitlines()
+    assert result.returncode == 1
+    assert line.startswith(message)
+    assert len(line) < 120
+    assert not (build_py.checkout / ".venv").exists()
+
+
+def test_the_build_group_equals_the_build_requirements():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+    assert project["dependency-groups"]["build"] == project["build-system"]["requires"]
+
+
+def test_the_workspace_key_follows_the_pin_and_the_definitions():
+    pin = Pin.read()
+    keys = {
+        workspace.key(pin, {}),
+        workspace.key(dataclasses.replace(pin, digest="0" * 64), {}),
+        workspace.key(dataclasses.replace(pin, commit="0" * 40), {}),
+        workspace.key(pin, {"PYLLAMA_CPU": "all"}),
+        workspace.key(pin, {"GGML_VULKAN": "ON"}),
+        workspace.key(pin, {"GGML_VULKAN": "OFF"}),
+    }
+    assert len(keys) == 6
+
+
+def test_the_workspace_key_ignores_the_order_of_definitions():
+    pin = Pin.read()
+
+    assert workspace.key(pin, {"A": "1", "B": "2"}) == workspace.key(pin, {"B": "2", "A": "1"})
+
+
+@pytest.mark.parametrize("variable", ["CFLAGS", "CXXFLAGS", "LDFLAGS", "CMAKE_ARGS"])
+def test_the_workspace_key_follows_flags(variable, monkeypatch):
+    before = workspace.key(Pin.read(), {})
+    monkeypatch.setenv(variable, "-DANOTHER")
+
+    assert workspace.key(Pin.read(), {}) != before
+
+
+@pytest.mark.parametrize(
+    ("variable", "find"), [("CC", compiler.c_compiler), ("CXX", compiler.cxx_compiler)]
+)
+def test_the_workspace_key_follows_an_upgraded_compiler(variable, find, tmp_path, monkeypatch):
+    real, wrapper = shlex.join(find()), tmp_path / "compiler"
+    wrapper.touch(0o755)
+    monkeypatch.setenv(variable, str(wrapper))
+
+    def key_at(version):
+        script = f'[ "$1" = --version ] && exec echo {version}\nexec {real} "$@"\n'
+        wrapper.write_text(f"#!/bin/sh\n{script}")
+        return workspace.key(Pin.read(), {})
+
+    assert key_at(1) == key_at(1) != key_at(2)
