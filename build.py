@@ -4,6 +4,7 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from bindings import BuildError, compiler, environment
@@ -51,7 +52,7 @@ def main() -> int:
 
     if options.command == "vendor" or options.origin or options.source:
         commands.fetch(options.origin, options.source)
-    actions = {
+    actions: dict[str, Callable[[], int | None]] = {
         "run": lambda: commands.run(rest),
         "test": lambda: commands.test(rest),
         "lint": commands.lint,

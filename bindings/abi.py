@@ -26,7 +26,8 @@ def measure(api: Api, tree: Path) -> Manifest:
         probe = Path(scratch, "probe")
         flags = [*headers.include_flags(tree), "-w", "-x", "c", "-"]
         compiler.run([*compiler.c_compiler(), *flags, "-o", probe], _probe_source(api))
-        manifest.update(line.split("\t") for line in compiler.run([probe]).splitlines())
+        for line in compiler.run([probe]).splitlines():
+            entry, manifest[entry] = line.split("\t")
     return dict(sorted(manifest.items()))
 
 

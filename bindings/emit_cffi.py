@@ -26,7 +26,9 @@ def _declarations(api: Api) -> str:
     # Each `...` is a value that cffi asks of the compiler.
     lines = [f"#define {name} ..." for name in api.integers]
     lines += [f"static const char *const {name};" for name in api.strings]
-    lines += [f"enum {name} {{ {', '.join(members)}, ... }};" for name, members in api.enums.items()]
+    lines += [
+        f"enum {name} {{ {', '.join(members)}, ... }};" for name, members in api.enums.items()
+    ]
     nodes = [*api.typedefs.values(), *map(_open_bounds, api.structs.values())]
     return "\n".join(lines + [f"{to_c(node)};" for node in (*nodes, *api.functions.values())])
 

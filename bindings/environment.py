@@ -42,7 +42,7 @@ def install_group(name: str) -> None:
 
 def pip(*arguments: str) -> None:
     # Compiling every installed module takes longer than the rest of the install.
-    command = [PYTHON, "-m", "pip", "install", "--no-compile", *arguments]
+    command = [str(PYTHON), "-m", "pip", "install", "--no-compile", *arguments]
     if subprocess.run(command, cwd=ROOT, env=variables(), stdout=sys.stderr).returncode:
         raise BuildError("pip failed; its output is above.")
 

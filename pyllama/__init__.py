@@ -1,0 +1,68 @@
+"""llama.cpp inside a Python program.
+
+The public API is the names below, `pyllama.samplers` and `pyllama.capi`. Other modules are private.
+"""
+
+from pyllama import samplers
+from pyllama.chat.prompt import Prompt, Raw
+from pyllama.core.batch import Batch
+from pyllama.core.context import Context
+from pyllama.core.devices import Device, devices
+from pyllama.core.memory import Memory
+from pyllama.core.sampler import Sampler
+from pyllama.core.state import State
+from pyllama.core.vocab import Vocab
+from pyllama.errors import (
+    BackendError,
+    ClosedError,
+    ContextFullError,
+    EngineError,
+    Error,
+    InvalidArgumentError,
+    ModelError,
+    StateError,
+    UnsupportedError,
+)
+from pyllama.runtime.options import GenerationOptions
+from pyllama.sources.model import Model, ModelInfo, inspect
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.results import Chunk, Logprob, Reply, Score, Status, Timings, Usage
+from pyllama.tasks.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "BackendError",
+    "Batch",
+    "Chunk",
+    "ClosedError",
+    "Context",
+    "ContextFullError",
+    "Device",
+    "EngineError",
+    "Error",
+    "GenerationOptions",
+    "InvalidArgumentError",
+    "Logprob",
+    "Memory",
+    "Model",
+    "ModelError",
+    "ModelInfo",
+    "Prompt",
+    "Raw",
+    "Reply",
+    "Sampler",
+    "Score",
+    "State",
+    "StateError",
+    "Status",
+    "Stream",
+    "Timings",
+    "UnsupportedError",
+    "Usage",
+    "Vocab",
+    "devices",
+    "inspect",
+    "samplers",
+]

@@ -16,7 +16,11 @@ target_include_directories(common PUBLIC "${common}")
 target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
 target_compile_options(common PRIVATE -O2)
 
-Python_add_library(_native MODULE WITH_SOABI module.cpp)
-target_include_directories(_native PRIVATE ../pybind11)
+Python_add_library(_native MODULE WITH_SOABI
+  module.cpp chat.cpp context.cpp logits.cpp sampling.cpp vocab.cpp)
+target_include_directories(_native PRIVATE ../pybind11 "${ENGINE_SOURCE}/src")
 target_link_libraries(_native PRIVATE common)
 install(TARGETS _native DESTINATION pyllama/capi)
+
+# Without this GCC will not vectorise a loop that compares floats.
+set_source_files_properties(logits.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

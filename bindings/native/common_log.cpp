@@ -8,6 +8,7 @@
 int common_log_get_verbosity_thold() { return LOG_LEVEL_WARN; }
 bool common_log_get_jsonl() { return false; }
 common_log *common_log_main() { return nullptr; }
+void common_log_add_json(common_log *, const char *, const common_json &) {}
 void common_log_set_prefix(common_log *, bool) {}
 void common_log_set_timestamps(common_log *, bool) {}
 

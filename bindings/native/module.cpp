@@ -1,2 +1,21 @@
-#include <pybind11/pybind11.h>
-PYBIND11_MODULE(_native, module) {}
+#include "module.h"
+
+PYBIND11_MODULE(_native, module) {
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (const py::builtin_exception &) {
+            throw;
+        } catch (const py::error_already_set &) {
+            throw;
+        } catch (const std::exception &error) {
+            // A message may quote a model's output, which need not be UTF-8.
+            py::object text = py::bytes(error.what()).attr("decode")("utf-8", "replace");
+            py::set_error(py::module_::import("pyllama.errors").attr("EngineError"), text);
+        }
+    });
+    bind_chat(module);
+    bind_context(module);
+    bind_sampling(module);
+    bind_vocab(module);
+}

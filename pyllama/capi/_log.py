@@ -8,7 +8,13 @@ logger = logging.getLogger("pyllama.engine")
 logger.addHandler(logging.NullHandler())
 
 # By ggml_log_level. Level 0 is for progress marks, and level 5 continues the last message.
-_LEVELS = {0: logging.DEBUG, 1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+_LEVELS = {
+    0: logging.DEBUG,
+    1: logging.DEBUG,
+    2: logging.INFO,
+    3: logging.WARNING,
+    4: logging.ERROR,
+}
 
 
 class _Thread(threading.local):

@@ -1,0 +1,85 @@
+// Filling and running a batch, and what the C API cannot tell about a model or a context.
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "llama-ext.h"
+#include "module.h"
+
+namespace {
+
+// Set from any thread, and read by the engine after every node of the graph.
+struct Flag {
+    std::atomic<bool> is_set{false};
+};
+using Flags = std::vector<std::shared_ptr<Flag>>;
+
+bool all_are_set(void *flags) {
+    const auto &all = *static_cast<const Flags *>(flags);
+    return std::all_of(all.begin(), all.end(), [](const auto &flag) { return flag->is_set.load(); });
+}
+
+int process(Address address, Address batch, int type, Flags flags) {
+    struct Watch {
+        llama_context *context;
+        ~Watch() { llama_set_abort_callback(context, nullptr, nullptr); }
+    } watch{borrow<llama_context>(address)};
+    if (!flags.empty()) llama_set_abort_callback(watch.context, all_are_set, &flags);
+    return llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
+}
+
+void place(llama_batch_ext *batch, int index, llama_pos position, bool output) {
+    if (index < 0) throw std::runtime_error("the batch refused an entry, with code " + std::to_string(index));
+    const llama_pos positions[4] = {position, position, position, 0};  // M-RoPE reads all four
+    llama_batch_ext_set_pos(batch, index, positions);
+    llama_batch_ext_set_output_logits(batch, index, output);
+}
+
+// In both, the last `outputs` entries are the ones that give output.
+void add_tokens(Address address, const std::vector<llama_token> &tokens, int seq, int position, size_t outputs) {
+    auto *batch = borrow<llama_batch_ext>(address);
+    for (size_t i = 0; i < tokens.size(); ++i) {
+        place(batch, llama_batch_ext_add_token(batch, seq, tokens[i]), position++, i + outputs >= tokens.size());
+    }
+}
+
+void add_embeddings(Address address, const py::buffer &matrix, int seq, int position, size_t outputs) {
+    auto *batch = borrow<llama_batch_ext>(address);
+    const py::buffer_info info = matrix.request();
+    const size_t rows = info.shape.at(0), width = info.shape.at(1);
+    for (size_t i = 0; i < rows; ++i) {
+        const llama_embd row{static_cast<const float *>(info.ptr) + i * width, 1, width};
+        place(batch, llama_batch_ext_add_embd(batch, seq, row), position++, i + outputs >= rows);
+    }
+}
+
+// The bytes of host memory that a context takes, its weights aside.
+size_t host_bytes(Address context) {
+    size_t total = 0;
+    for (const auto &[buffer_type, bytes] : llama_get_memory_breakdown(borrow<llama_context>(context))) {
+        if (ggml_backend_buft_is_host(buffer_type)) total += bytes.context + bytes.compute;
+    }
+    return total;
+}
+
+std::vector<std::string> model_devices(Address address) {
+    const auto *model = borrow<llama_model>(address);
+    std::vector<std::string> names;
+    for (int i = 0; i < llama_model_n_devices(model); ++i) {
+        names.push_back(ggml_backend_dev_name(llama_model_get_device(model, i)));
+    }
+    return names;
+}
+
+}  // namespace
+
+void bind_context(py::module_ &module) {
+    py::class_<Flag, std::shared_ptr<Flag>>(module, "Flag", py::module_local())
+        .def(py::init())
+        .def("set", [](Flag &flag) { flag.is_set = true; });
+    module.def("process", process, WithoutGil());
+    module.def("add_tokens", add_tokens);
+    module.def("add_embeddings", add_embeddings);
+    module.def("host_bytes", host_bytes);
+    module.def("model_devices", model_devices);
+}

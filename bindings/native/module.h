@@ -1,0 +1,25 @@
+// pyllama.capi._native: what has no C API, and the loops that Python should not run.
+// It checks nothing that core/ has checked, and only borrows llama.h's handles.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <cstdint>
+
+#include "llama.h"
+
+namespace py = pybind11;
+
+using Address = std::uintptr_t;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T>
+T *borrow(Address address) {
+    return reinterpret_cast<T *>(address);
+}
+
+void bind_chat(py::module_ &module);
+void bind_context(py::module_ &module);
+void bind_sampling(py::module_ &module);
+void bind_vocab(py::module_ &module);

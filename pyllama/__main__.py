@@ -1,0 +1,5 @@
+import sys
+
+from pyllama.cli import main
+
+sys.exit(main())

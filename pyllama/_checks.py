@@ -1,0 +1,153 @@
+"""Checks of callers' arguments. Each takes a name and a value, and returns the value made plain."""
+
+import difflib
+import numbers
+import os
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pyllama.errors import InvalidArgumentError
+
+T = TypeVar("T")
+Check = Callable[[str, Any], Any]
+INT32_MAX = 2**31 - 1
+
+
+def invalid(name: str, wanted: str, value: object) -> InvalidArgumentError:
+    huge = isinstance(value, int) and value.bit_length() > 128  # repr refuses very long integers
+    shown = "an enormous integer" if huge else reprlib.repr(value)
+    return InvalidArgumentError(f"{name} must be {wanted}, not {shown}")
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    if type(value) is int and low <= value <= high:
+        return value
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and low <= int(value) <= high):
+        raise invalid(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    if type(value).__name__ not in ("bool", "bool_"):  # numpy's is no subclass
+        raise invalid(name, "True or False", value)
+    return bool(value)
+
+
+def utf8(name: str, value: Any) -> bytes:
+    if not isinstance(value, str):
+        raise invalid(name, "a str", value)
+    try:
+        return value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(
+            f"{name} is not valid Unicode: it has a lone surrogate at index {error.start}"
+        ) from None
+
+
+def text(name: str, value: Any) -> str:
+    return utf8(name, value).decode()
+
+
+def items(name: str, value: Any, wanted: str = "a list") -> list[Any]:
+    """A list of what `value` holds. A str or a dict is iterable too, but never meant as a list."""
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise invalid(name, wanted, value)
+    try:
+        iterator = iter(value)
+    except TypeError:  # a numpy array of no dimensions
+        raise invalid(name, wanted, value) from None
+    return list(iterator)
+
+
+def texts(name: str, value: Any) -> tuple[str, ...]:
+    """One non-empty str, or several."""
+    values = [value] if isinstance(value, str) else items(name, value, "a str or a list of them")
+    if "" in (checked := tuple(text(name, item) for item in values)):
+        raise InvalidArgumentError(f"{name} must not hold an empty string")
+    return checked
+
+
+def token_ids(
+    name: str, value: Any, n_vocab: int, wanted: str = "a list of token ids"
+) -> list[int]:
+    tokens = items(name, value, wanted)
+    if set(map(type, tokens)) <= {int} and (
+        not tokens or 0 <= min(tokens) <= max(tokens) < n_vocab
+    ):
+        return tokens
+    return [integer(f"{name}[{i}]", token, 0, n_vocab - 1) for i, token in enumerate(tokens)]
+
+
+def path(name: str, value: Any) -> Path:
+    spelled = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(spelled, str) or not spelled or "\0" in spelled:
+        raise invalid(name, "a file's path", value)
+    return Path(os.path.expanduser(spelled))  # noqa: PTH111  Path's own raises on an unknown user
+
+
+def instance(name: str, value: Any, kind: type[T], label: str) -> T:
+    if not isinstance(value, kind):
+        raise invalid(name, label, value)
+    return value
+
+
+@dataclass(frozen=True)
+class Integer:
+    low: int = 0
+    high: int = INT32_MAX
+
+    def __call__(self, name: str, value: Any) -> int:
+        return integer(name, value, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Number:
+    low: float = -1e30  # well inside a C float
+    high: float = 1e30
+
+    def __call__(self, name: str, value: Any) -> float:
+        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (real and self.low <= value <= self.high):
+            raise invalid(name, f"a number from {self.low:g} to {self.high:g}", value)
+        return float(value)
+
+
+@dataclass(frozen=True)
+class Choice(Generic[T]):
+    """A key of `values`, in any letter case, stands for its value."""
+
+    values: Mapping[Any, T]
+
+    def __call__(self, name: str, value: Any) -> T:
+        key = value.lower() if isinstance(value, str) else value
+        if not isinstance(key, str | int) or key not in self.values:
+            raise invalid(name, "one of " + ", ".join(map(repr, self.values)), value)
+        return self.values[key]
+
+
+def reject_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.4)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"there are: {', '.join(known)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
+
+
+def checked(
+    given: Mapping[str, Any], table: type, *, beside: Collection[str] = ()
+) -> dict[str, Any]:
+    """Check keywords against a TypedDict whose fields are `Annotated[type, check, ...]`.
+
+    None means unset, and is left out. `beside` names the function's other keywords, as suggestions.
+    """
+    fields = table.__annotations__
+    reject_unknown(given, [*fields, *beside])
+    return {
+        name: fields[name].__metadata__[0](name, value)
+        for name, value in given.items()
+        if value is not None
+    }

@@ -1,0 +1,1 @@
+"""From users' messages to the tokens of a prompt."""

@@ -1,0 +1,103 @@
+"""Turns each form of prompt into tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pyllama import _checks
+from pyllama.chat.markers import Markers
+from pyllama.core.vocab import Vocab
+from pyllama.errors import ContextFullError
+
+# No vocabulary comes near this on average, so a longer text is refused without tokenizing it.
+_MAX_CHARACTERS_PER_TOKEN = 128
+
+
+class Raw(str):
+    """Text in which the spelling of a control token means that token."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Rendered messages. `tokens` is what the model reads."""
+
+    text: str
+    tokens: list[int]
+
+
+PromptLike = str | Prompt | Iterable[int]
+
+
+class Encoder:
+    def __init__(self, vocab: Vocab, n_ctx: int, template_text: str) -> None:
+        """A user-defined token counts as a marker if it is spelled in `template_text`."""
+        self._vocab = vocab
+        self._n_ctx = n_ctx
+        added = (text for text in self._spell(vocab.user_defined_tokens) if _is_markup(text))
+        written = (text for text in added if text in template_text)
+        self.markers = Markers([*self._spell(vocab.control_tokens), *written])
+
+    def prompt(self, prompt: PromptLike) -> list[int]:
+        if isinstance(prompt, str):
+            return self.with_bos(self._text(prompt, "prompt", continues=False))
+        return self._ids(prompt, "prompt")
+
+    def continuation(self, text: PromptLike) -> list[int]:
+        if isinstance(text, str):
+            return self._text(text, "a continuation", continues=True)
+        return self._ids(text, "a continuation")
+
+    def pieces(self, pieces: Sequence[str], *, special: bool, continues: bool = False) -> list[int]:
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces):
+            lead = self._lead if index or continues else []
+            ids = self._vocab.encode(
+                "\n" * bool(lead) + piece, add_special=False, parse_special=special
+            )
+            if ids[: len(lead)] != lead:
+                lead, ids = [], self._vocab.encode(piece, add_special=False, parse_special=special)
+            tokens += ids[len(lead) :]
+        return tokens
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._vocab.bos
+        return (
+            [bos, *tokens]
+            if bos is not None and self._vocab.adds_bos and tokens[:1] != [bos]
+            else tokens
+        )
+
+    def require_plausible(self, characters: int) -> None:
+        if characters > _MAX_CHARACTERS_PER_TOKEN * self._n_ctx:
+            at_least = -(-characters // _MAX_CHARACTERS_PER_TOKEN)
+            message = f"the text is at least {at_least:,} tokens, and n_ctx is {self._n_ctx}"
+            raise ContextFullError(message, at_least, self._n_ctx)
+
+    def _text(self, text: str, name: str, *, continues: bool) -> list[int]:
+        self.require_plausible(len(text))
+        _checks.utf8(name, text)
+        raw = isinstance(text, Raw)
+        return self.pieces(
+            [text] if raw else self.markers.split(text), special=raw, continues=continues
+        )
+
+    def _ids(self, prompt: Prompt | Iterable[int], name: str) -> list[int]:
+        ids = prompt.tokens if isinstance(prompt, Prompt) else prompt
+        return _checks.token_ids(name, ids, len(self._vocab), "a str, a Prompt or token ids")
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        """Some tokenizers put a space before a text. A newline in front takes it, and is dropped."""
+        first = self._vocab.encode("a", add_special=False)[:1]
+        adds_space = first and self._vocab.piece(first[0]).startswith(b" ")
+        return self._vocab.encode("\n", add_special=False) if adds_space else []
+
+    def _spell(self, tokens: Iterable[int]) -> list[str]:
+        return [self._vocab.piece(token, special=True).decode(errors="replace") for token in tokens]
+
+
+def _is_markup(text: str) -> bool:
+    """Vocabularies also define words and runs of spaces, which a template spells only by chance."""
+    return any(not (character.isalnum() or character.isspace()) for character in text)

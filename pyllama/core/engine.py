@@ -1,0 +1,48 @@
+"""Small helpers for calling the engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.capi import _log, ffi, lib
+
+Pointer = Any
+Floats = NDArray[np.float32]
+
+_UINTPTR = ffi.typeof("uintptr_t")
+
+
+def address(pointer: Pointer) -> int:
+    """A handle, as the C++ module borrows it."""
+    return int(ffi.cast(_UINTPTR, pointer))
+
+
+def string(pointer: Pointer) -> str:
+    return bytes(ffi.string(pointer)).decode(errors="replace")  # type: ignore[arg-type]
+
+
+def copy_floats(pointer: Pointer, count: int) -> Floats:
+    row = np.empty(count, np.float32)
+    ffi.memmove(row.data, pointer, 4 * count)
+    return row
+
+
+def version() -> str:
+    return string(lib._PYLLAMA_STAMP).partition(" (")[0]
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Forget earlier errors, so that `reason` speaks only of calls made inside."""
+    _log.take_errors()
+    yield
+
+
+def reason() -> str:
+    """Why the last call in this thread failed, in the engine's words."""
+    lib.llama_time_us()  # any cffi call delivers what was logged under the C++ module
+    errors = (line.partition(": ")[2] or line for line in _log.take_errors())
+    return "; ".join(dict.fromkeys(errors)) or "the engine gave no reason"

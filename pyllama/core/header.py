@@ -1,0 +1,161 @@
+"""Reads what a GGUF file says about itself, and names what is wrong with one that cannot load."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from pyllama.capi import ffi, lib
+from pyllama.core import engine
+from pyllama.core.engine import Pointer
+from pyllama.errors import ModelError
+
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
+_SAMPLE_BYTES = 1024
+
+# An entry for each token: Vocab serves these, without a Python object for every one.
+_VOCABULARY_TABLES = frozenset(
+    f"tokenizer.ggml.{name}"
+    for name in ("tokens", "merges", "scores", "token_type", "precompiled_charsmap")
+)
+_C_TYPES = {
+    lib.GGUF_TYPE_UINT8: "uint8_t",
+    lib.GGUF_TYPE_INT8: "int8_t",
+    lib.GGUF_TYPE_UINT16: "uint16_t",
+    lib.GGUF_TYPE_INT16: "int16_t",
+    lib.GGUF_TYPE_UINT32: "uint32_t",
+    lib.GGUF_TYPE_INT32: "int32_t",
+    lib.GGUF_TYPE_UINT64: "uint64_t",
+    lib.GGUF_TYPE_INT64: "int64_t",
+    lib.GGUF_TYPE_FLOAT32: "float",
+    lib.GGUF_TYPE_FLOAT64: "double",
+    lib.GGUF_TYPE_BOOL: "uint8_t",
+}
+
+
+class Tensor(NamedTuple):
+    file: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Header:
+    """The metadata of a model's first file, and the tensors of them all."""
+
+    metadata: Mapping[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    @classmethod
+    def read(cls, path: Path) -> "Header":
+        metadata, tensors = _read_file(path, "")
+        for shard in _other_shards(path, metadata):
+            tensors |= _read_file(shard, f", a shard of {path.name},")[1]
+        return cls(MappingProxyType(metadata), tensors)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    def sample_weights(self) -> str:
+        """A digest of the middle of every tensor: tells weights apart without reading them all."""
+        digest = hashlib.sha256()
+        for path in sorted({tensor.file for tensor in self.tensors.values()}):
+            with path.open("rb", buffering=0) as file:
+                for name, tensor in self.tensors.items():
+                    if tensor.file == path:
+                        length = min(tensor.size, _SAMPLE_BYTES)
+                        file.seek(tensor.offset + (tensor.size - length) // 2)
+                        digest.update(f"{name} {tensor.size}".encode() + file.read(length))
+        return digest.hexdigest()
+
+
+def _other_shards(path: Path, metadata: Mapping[str, Any]) -> Iterator[Path]:
+    count = metadata.get("split.count", 0)
+    if not isinstance(count, int) or count < 2:
+        return
+    name = _SHARD_NAME.fullmatch(path.name)
+    if name is None or metadata.get("split.no"):
+        raise ModelError(
+            f"{path} is one of {count} shards: pass the first, named NAME-00001-of-{count:05}.gguf"
+        )
+    for number in range(2, count + 1):
+        yield path.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf")
+
+
+def _read_file(path: Path, role: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    size = _require_gguf(path, f"{path}{role}")
+    with engine.explained():
+        params: Pointer = {"no_alloc": True, "ctx": ffi.NULL}
+        gguf = lib.gguf_init_from_file(os.fsencode(path), params)
+        if not gguf:
+            raise ModelError(f"{path}{role} is cut short or damaged: {engine.reason()}")
+    try:
+        metadata, tensors = dict(_metadata(gguf)), dict(_tensors(gguf, path))
+    finally:
+        lib.gguf_free(gguf)
+    needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
+    if size < needed:
+        raise ModelError(f"{path}{role} is cut short: it has {size:,} of {needed:,} bytes")
+    return metadata, tensors
+
+
+def _require_gguf(path: Path, label: str) -> int:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe would block
+            raise ModelError(f"{label} is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(64)
+    except FileNotFoundError:
+        raise ModelError(f"{label} is missing") from None
+    except OSError as error:
+        raise ModelError(f"{label} cannot be read: {error.strerror}") from error
+    if not start:
+        raise ModelError(f"{label} is an empty file")
+    if b"version https://git-lfs" in start:
+        raise ModelError(f"{label} is a Git LFS pointer, not the model: run `git lfs pull`")
+    if not start.startswith(b"GGUF"):
+        raise ModelError(f"{label} is not a GGUF file: it starts with {start[:8]!r}")
+    return status.st_size
+
+
+def _metadata(gguf: Pointer) -> Iterator[tuple[str, Any]]:
+    for index in range(lib.gguf_get_n_kv(gguf)):
+        key = engine.string(lib.gguf_get_key(gguf, index))
+        if key not in _VOCABULARY_TABLES:
+            yield key, _value(gguf, index)
+
+
+def _value(gguf: Pointer, index: int) -> Any:
+    kind = lib.gguf_get_kv_type(gguf, index)
+    if kind == lib.GGUF_TYPE_STRING:
+        return engine.string(lib.gguf_get_val_str(gguf, index))
+    if kind != lib.GGUF_TYPE_ARRAY:
+        return _numbers(lib.gguf_get_val_data(gguf, index), kind, 1)[0]
+    kind, count = lib.gguf_get_arr_type(gguf, index), lib.gguf_get_arr_n(gguf, index)
+    if kind == lib.GGUF_TYPE_STRING or not count:
+        return [engine.string(lib.gguf_get_arr_str(gguf, index, i)) for i in range(count)]
+    return _numbers(lib.gguf_get_arr_data(gguf, index), kind, count)
+
+
+def _numbers(data: Pointer, kind: int, count: int) -> list[Any]:
+    values = list(ffi.unpack(ffi.cast(f"{_C_TYPES[kind]} *", data), count))
+    return list(map(bool, values)) if kind == lib.GGUF_TYPE_BOOL else values
+
+
+def _tensors(gguf: Pointer, path: Path) -> Iterator[tuple[str, Tensor]]:
+    start = lib.gguf_get_data_offset(gguf)
+    for index in range(lib.gguf_get_n_tensors(gguf)):
+        offset = start + lib.gguf_get_tensor_offset(gguf, index)
+        name = engine.string(lib.gguf_get_tensor_name(gguf, index))
+        yield name, Tensor(path, offset, lib.gguf_get_tensor_size(gguf, index))

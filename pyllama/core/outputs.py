@@ -1,0 +1,70 @@
+"""The rows that a context's last step produced."""
+
+from collections.abc import Callable
+
+from pyllama import _checks
+from pyllama.capi import lib
+from pyllama.core.engine import Floats, Pointer, copy_floats
+from pyllama.core.handle import Handle
+from pyllama.errors import InvalidArgumentError
+
+Getter = Callable[[Pointer, int], Pointer]
+
+
+class Rows:
+    """One kind of row, by batch index or by sequence. The caller holds the context's lock."""
+
+    def __init__(self, context: Handle, getter: Getter, width: int) -> None:
+        self._context = context
+        self._getter = getter
+        self._width = width
+        self.keys: list[int] = []
+        self._kept: dict[int, Floats] = {}
+
+    def reset(self, keys: list[int], kept: dict[int, Floats] | None = None) -> None:
+        self.keys, self._kept = keys, kept or {}
+
+    def keep(self) -> None:
+        """Copy the rows out of the engine, which is about to overwrite them."""
+        self._kept = {key: self.get(key) for key in self.keys}
+
+    def at(self, index: int) -> Floats:
+        """A batch index, or a negative count back from the last output."""
+        index = _checks.integer("index", index, -_checks.INT32_MAX)
+        if -len(self.keys) <= index < 0:
+            return self.get(self.keys[index])
+        if index not in self.keys:
+            raise InvalidArgumentError(
+                f"there is no output at index {index}: the last step gave {len(self.keys)}. "
+                "Ask for one with `output=` in Batch.add."
+            )
+        return self.get(index)
+
+    def get(self, key: int) -> Floats:
+        context = self._context.pointer
+        if key in self._kept:
+            return self._kept[key].copy()
+        row = self._getter(context, key)
+        if not row:
+            raise InvalidArgumentError("the last step gave no such output")
+        return copy_floats(row, self._width)
+
+
+class Outputs:
+    def __init__(self, context: Handle) -> None:
+        model = lib.llama_get_model(context.pointer)
+        n_vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+        n_embd = lib.llama_model_n_embd_out(model)
+        ranks = lib.llama_pooling_type(context.pointer) == lib.LLAMA_POOLING_TYPE_RANK
+        n_pooled = lib.llama_model_n_cls_out(model) if ranks else n_embd
+        self.logits = Rows(context, lib.llama_get_logits_ith, n_vocab)
+        self.embeddings = Rows(context, lib.llama_get_embeddings_ith, n_embd)
+        self.pooled = Rows(context, lib.llama_get_embeddings_seq, n_pooled)
+
+    def clear(self) -> None:
+        for rows in (self.logits, self.embeddings, self.pooled):
+            rows.reset([])
+
+    def keep(self) -> None:
+        for rows in (self.logits, self.embeddings, self.pooled):
+            rows.keep()

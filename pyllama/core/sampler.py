@@ -1,0 +1,187 @@
+"""Picks tokens from logits, through a chain of the engine's samplers and Python functions."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyllama import _checks
+from pyllama.capi import _native, lib
+from pyllama.core import engine
+from pyllama.core import stages as known
+from pyllama.core.engine import Floats, Pointer
+from pyllama.core.handle import Handle, Resource
+from pyllama.core.stages import Stage
+from pyllama.core.vocab import Vocab
+from pyllama.errors import EngineError, InvalidArgumentError
+
+Function = Callable[[Floats, Sequence[int]], object]
+"""Takes the logits and the tokens sampled so far, and edits the logits in place."""
+
+_INFILL_CANDIDATES = 1024  # it compares every pair
+check_seed = _checks.Integer(0, 2**64 - 1)
+
+
+class Sampler(Resource):
+    """Runs its stages in order. If the last does not pick a token, one is drawn at random."""
+
+    stages: tuple[Stage | Function, ...]
+    seed: int | None
+
+    def __init__(self, *stages: Stage | Function, seed: int | None = None) -> None:
+        self.stages = stages
+        self.seed = None if seed is None else check_seed("seed", seed)
+        _check_order(stages)
+        self._vocab = _vocab_of(stages)
+        self._smallest_vocabulary = 1 + max(
+            (token for s in stages if isinstance(s, known.LogitBias) for token in s.biases),
+            default=0,
+        )
+        self._history: list[int] = []
+        model = self._vocab._model if self._vocab is not None else None
+        with model.lock if model else nullcontext():
+            chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
+            self._handle = Handle("Sampler", chain, lib.llama_sampler_free, model)
+            self._build()
+
+    @property
+    def history(self) -> list[int]:
+        """The tokens sampled or accepted since the last reset."""
+        return self._history.copy()
+
+    def sample(self, logits: ArrayLike) -> int:
+        """Pick a token and accept it. `logits` is left as it was."""
+        try:
+            with np.errstate(over="ignore"):
+                row = np.array(logits, np.float32)
+        except (TypeError, ValueError, OverflowError):
+            raise _checks.invalid("logits", "an array of numbers", logits) from None
+        if row.ndim != 1 or len(row) < self._smallest_vocabulary:
+            wanted = f"one row of at least {self._smallest_vocabulary} numbers"
+            raise InvalidArgumentError(f"logits must be {wanted}, not of shape {row.shape}")
+        if self._vocab is not None and len(row) != len(self._vocab):
+            raise InvalidArgumentError(f"there are {len(row)} logits for {len(self._vocab)} tokens")
+        with self._handle.lock:
+            token = self._choose(row)
+            self._accept([token])
+        return token
+
+    def accept(self, tokens: int | Iterable[int]) -> None:
+        """Record tokens that were chosen elsewhere, such as a prompt's."""
+        size = _checks.INT32_MAX if self._vocab is None else len(self._vocab)
+        ids = tokens if isinstance(tokens, Iterable) else [tokens]
+        self._accept(_checks.token_ids("tokens", ids, size))
+
+    def reset(self) -> None:
+        """Forget the history, and start the random stream again."""
+        with self._handle.lock:
+            if self._choosing:
+                raise InvalidArgumentError("a sampler cannot be reset from one of its own stages")
+            while lib.llama_sampler_chain_n(self.handle):
+                lib.llama_sampler_free(lib.llama_sampler_chain_remove(self.handle, 0))
+            self._history = []
+            self._build()
+
+    def _build(self) -> None:
+        seed = int.from_bytes(os.urandom(4), "little") if self.seed is None else self.seed
+        seed %= lib.LLAMA_DEFAULT_SEED  # that value would mean "random"
+        picks = self.stages and isinstance(self.stages[-1], Stage) and self.stages[-1]._selects
+        self._steps: list[_native.Chain | Function] = []
+        self._choosing = False
+        for is_native, group in itertools.groupby(
+            self.stages if picks else (*self.stages, known.Dist()), lambda s: isinstance(s, Stage)
+        ):
+            run: list[Any] = list(group)
+            self._steps += [self._chain(run, seed)] if is_native else run
+        self._chains = [step for step in self._steps if isinstance(step, _native.Chain)]
+        del self._steps[-1]  # the chain that picks
+
+    def _chain(self, stages: list[Stage], seed: int) -> _native.Chain:
+        pointers: list[Pointer] = []
+        for stage in stages:
+            pointers.append(stage._create(seed))
+            lib.llama_sampler_chain_add(self.handle, pointers[-1])
+        return _native.Chain([engine.address(p) for p in pointers], *_shortcut(stages))
+
+    def _choose(self, row: Floats) -> int:
+        """Pick a token from a checked row, which may be overwritten."""
+        with self._handle.lock:
+            _ = self.handle
+            was_choosing, self._choosing = self._choosing, True
+            try:
+                for step in self._steps:
+                    if isinstance(step, _native.Chain):
+                        _call(step.filter, row)
+                    else:
+                        _call_function(step, row, self._history)
+                return _call(self._chains[-1].select, row)
+            finally:
+                self._choosing = was_choosing
+
+    def _accept(self, tokens: list[int], *, remember: bool = True) -> None:
+        with self._handle.lock:
+            _ = self.handle
+            for chain in self._chains:
+                chain.accept(tokens)
+            if remember:
+                self._history += tokens
+
+
+def _call(method: Callable[[Floats], _checks.T], row: Floats) -> _checks.T:
+    try:
+        return method(row)
+    except EngineError as error:
+        raise InvalidArgumentError(f"cannot sample: {error}") from None
+
+
+def _call_function(function: Function, row: Floats, history: list[int]) -> None:
+    view = row.view()  # reshaping a view does not reach the row
+    result = function(view, history)
+    if isinstance(result, np.ndarray) and result is not view:
+        raise InvalidArgumentError(f"{function!r} returned a new array: edit the logits in place")
+
+
+def _shortcut(stages: list[Stage]) -> tuple[int, list[int], int, int]:
+    """The arguments with which the C++ chain can skip most of the vocabulary."""
+    sparse = (known.LogitBias, known.Penalties, known.Dry)
+    edits = list(itertools.takewhile(lambda stage: isinstance(stage, sparse), stages))
+    biased = [token for s in edits if isinstance(s, known.LogitBias) for token in s.biases]
+    window = max((s.last_n for s in edits if isinstance(s, sparse[1:])), default=0)
+    head = 0
+    for stage in stages[len(edits) :]:
+        match stage:
+            case known.TopK(k=k) if k:
+                head = k
+            case known.Greedy() | known.Temperature(temperature=0, spread=0):
+                head = 1
+            case known.Temperature(spread=0) | known.TopK():
+                continue  # the order stays as it is
+        break
+    return len(edits), biased, window, head
+
+
+def _check_order(stages: Sequence[object]) -> None:
+    candidates = _checks.INT32_MAX
+    for index, stage in enumerate(stages):
+        if isinstance(stage, type) or not (isinstance(stage, Stage) or callable(stage)):
+            raise _checks.invalid("a stage", "one such as samplers.TopK(40), or a function", stage)
+        if isinstance(stage, Stage) and stage._selects and index < len(stages) - 1:
+            raise InvalidArgumentError(f"{stage} picks the token, so it must be the last stage")
+        if isinstance(stage, known.Infill) and candidates > _INFILL_CANDIDATES:
+            raise InvalidArgumentError(f"Infill must follow a TopK of at most {_INFILL_CANDIDATES}")
+        if isinstance(stage, known.TopK):
+            candidates = min(candidates, stage.k or candidates)
+        elif not isinstance(stage, Stage):
+            candidates = _checks.INT32_MAX
+
+
+def _vocab_of(stages: Sequence[object]) -> Vocab | None:
+    users = (known.Dry, known.Infill, known.Mirostat)
+    vocabs = {stage.vocab for stage in stages if isinstance(stage, users)}
+    if len(vocabs) > 1:
+        raise InvalidArgumentError("a sampler's stages must all use the same model's vocab")
+    return vocabs.pop() if vocabs else None

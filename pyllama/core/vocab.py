@@ -1,0 +1,174 @@
+"""A model's vocabulary: text to token ids and back."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+from pyllama import _checks
+from pyllama.capi import _native, ffi, lib
+from pyllama.core import engine
+from pyllama.core.engine import Pointer
+from pyllama.core.handle import Handle
+from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
+
+MAX_TEXT_BYTES = 2**26
+
+
+class Vocab:
+    """It lives as long as its model, and any number of threads may use it at once."""
+
+    bos: int | None
+    eos: int | None
+    adds_bos: bool
+    """Whether a prompt starts with `bos`."""
+
+    def __init__(self, model: Handle) -> None:
+        self._model = model
+        vocab = lib.llama_model_get_vocab(model.pointer)
+        self._pointer = vocab
+        self._type = lib.llama_vocab_type(vocab)
+        self._size = lib.llama_vocab_n_tokens(vocab)
+        self._pieces: dict[int, bytes] = {}
+        self.bos = self._token_or_none(lib.llama_vocab_bos(vocab))
+        self.eos = self._token_or_none(lib.llama_vocab_eos(vocab))
+        self.adds_bos = lib.llama_vocab_get_add_bos(vocab) and self.bos is not None
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def handle(self) -> Pointer:
+        """The C pointer, for `pyllama.capi`. It is valid until the model is closed."""
+        _ = self._model.pointer
+        return self._pointer
+
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
+        """`add_special` adds BOS and the like; `parse_special` reads control tokens' spellings."""
+        data = _checks.utf8("text", text)
+        flags = (
+            _checks.boolean("add_special", add_special),
+            _checks.boolean("parse_special", parse_special),
+        )
+        if len(data) > MAX_TEXT_BYTES:
+            raise InvalidArgumentError(
+                f"the text has {len(data):,} bytes, and the limit is {MAX_TEXT_BYTES:,}"
+            )
+        with self._model.lock:
+            vocab = self._text_vocab()
+            if add_special:
+                self._require_special_tokens()
+            try:
+                buffer, count = _fill(
+                    "llama_token[]",
+                    len(data) + 8,
+                    lambda out, room: lib.llama_tokenize(vocab, data, len(data), out, room, *flags),
+                )
+            except EngineError as error:
+                raise InvalidArgumentError(
+                    f"this vocabulary cannot spell the text: {error}"
+                ) from None
+        return list(ffi.unpack(buffer, count))  # type: ignore[arg-type]
+
+    def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """`special` spells out control tokens. Bytes that are not UTF-8 become U+FFFD."""
+        ids = _checks.token_ids("tokens", tokens, self._size)
+        special = _checks.boolean("special", special)
+        with self._model.lock:
+            vocab = self._text_vocab()
+            # Dropping BOS would otherwise keep the space that encoding put before the text.
+            if not special and ids[:1] == [self.bos]:
+                del ids[0]
+            buffer, count = _fill(
+                "char[]",
+                8 * len(ids),
+                lambda out, room: lib.llama_detokenize(
+                    vocab, ids, len(ids), out, room, False, special
+                ),
+            )
+        return ffi.buffer(buffer, count)[:].decode(errors="replace")
+
+    def piece(self, token: int, *, special: bool = False) -> bytes:
+        """One token's bytes, which may be part of a character."""
+        token = _checks.integer("token", token, 0, self._size - 1)
+        key = ~token if special else token
+        if key not in self._pieces or self._model.closed:
+            with self._model.lock:
+                vocab = self._text_vocab()
+                buffer, count = _fill(
+                    "char[]",
+                    64,
+                    lambda out, room: lib.llama_token_to_piece(vocab, token, out, room, 0, key < 0),
+                )
+            self._pieces[key] = ffi.buffer(buffer, count)[:]
+        return self._pieces[key]
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end generation."""
+        return frozenset(self._scan(_native.end_tokens))
+
+    @cached_property
+    def control_tokens(self) -> frozenset[int]:
+        """The tokens that only `parse_special` produces."""
+        attributes = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        return frozenset(self._scan(_native.tokens_with, attributes))
+
+    @cached_property
+    def user_defined_tokens(self) -> frozenset[int]:
+        """Added tokens, which their spelling always produces."""
+        return frozenset(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_USER_DEFINED))
+
+    @cached_property
+    def suppressed_tokens(self) -> frozenset[int]:
+        """The tokens that the file says never to generate."""
+        count: Pointer = ffi.new("int32_t *")
+        with self._model.lock:
+            tokens = lib.llama_vocab_get_suppress_tokens(self.handle, count)
+            return frozenset(tokens[i] for i in range(count[0]) if 0 <= tokens[i] < self._size)
+
+    @cached_property
+    def _digest(self) -> str:
+        texts = self._scan(_native.token_texts) or str(self._size).encode()
+        return hashlib.sha256(texts).hexdigest()
+
+    @property
+    def _has_text(self) -> bool:
+        return self._type != lib.LLAMA_VOCAB_TYPE_NONE
+
+    def _scan(self, function: Callable[..., Any], *arguments: int) -> Any:
+        with self._model.lock:
+            return function(engine.address(self.handle), *arguments) if self._has_text else ()
+
+    def _token_or_none(self, token: int) -> int | None:
+        return token if 0 <= token < self._size else None
+
+    def _text_vocab(self) -> Pointer:
+        if not self._has_text:
+            raise UnsupportedError("this model has no tokenizer: it only takes token ids")
+        return self.handle
+
+    def _require_special_tokens(self) -> None:
+        vocab = self._pointer
+        word_piece = self._type == lib.LLAMA_VOCAB_TYPE_WPM
+        wanted = {
+            "BOS": (word_piece or lib.llama_vocab_get_add_bos(vocab), self.bos),
+            "EOS": (not word_piece and lib.llama_vocab_get_add_eos(vocab), self.eos),
+            "SEP": (word_piece, self._token_or_none(lib.llama_vocab_sep(vocab))),
+        }
+        for name, (is_added, token) in wanted.items():
+            if is_added and token is None:
+                raise UnsupportedError(
+                    f"this vocabulary adds a {name} token but names none: pass add_special=False"
+                )
+
+
+def _fill(kind: str, guess: int, call: Callable[[Pointer, int], int]) -> tuple[Pointer, int]:
+    """Call a function that fills a buffer, or returns minus the room that it needs."""
+    buffer = ffi.new(kind, guess)
+    if (count := call(buffer, guess)) < 0:
+        buffer = ffi.new(kind, -count)
+        count = call(buffer, -count)
+    return buffer, count

@@ -1,0 +1,134 @@
+"""Carries one request's output from the worker to its readers, sync or async.
+
+It has no lock: a reader that is slow, interrupted or garbage-collected can never hold the worker up.
+"""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Literal, NamedTuple
+
+from pyllama.core.stepper import Flag
+from pyllama.errors import ClosedError
+
+Reason = Literal["stop", "length", "tool_calls", "cancelled"]
+Waker = Callable[[], object]
+
+
+class Likelihood(NamedTuple):
+    """A token's log-probability, and the likeliest tokens in its place with theirs."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Piece(NamedTuple):
+    """`data` lags behind `tokens` while it may still turn out to be a stop string."""
+
+    data: bytes
+    tokens: Sequence[int]
+    likelihoods: Sequence[Likelihood]
+
+
+class Ending(NamedTuple):
+    outcome: Reason | BaseException
+    pieces: int
+    time: float
+
+
+@dataclass
+class Tally:
+    """What the worker counts. Times are from `time.perf_counter`, and 0 until they come."""
+
+    created: float
+    started: float = 0.0
+    first_token: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    stop: bytes | None = None
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self.tally = Tally(perf_counter())
+        self.flag = Flag()
+        """Set once nobody needs another step. The engine reads it in the middle of one."""
+        self.ended = False
+        self._endings: list[Ending] = []
+        self._on_piece: deque[Waker] = deque()
+        self._on_end: deque[Waker] = deque()
+        self._process = os.getpid()
+
+    @property
+    def ending(self) -> Ending:
+        """Several threads may race to end a request. The first wins."""
+        return self._endings[0]
+
+    def put(self, piece: Piece) -> None:
+        self.pieces.append(piece)
+        if self._on_piece:
+            _wake(self._on_piece)
+
+    def end(self, outcome: Reason | BaseException) -> None:
+        self._endings.append(Ending(outcome, len(self.pieces), perf_counter()))
+        self.ended = True
+        self.flag.set()
+        _wake(self._on_piece)
+        _wake(self._on_end)
+
+    def cancel(self) -> None:
+        if not self.ended:
+            self.end("cancelled")
+
+    def watch(self, waker: Waker, seen: int | None = None) -> None:
+        """Call `waker` once, in any thread, at the end or when there are over `seen` pieces."""
+        if os.getpid() != self._process and not self.ended:
+            self.end(ClosedError("this request belongs to the process before the fork"))
+        wakers = self._on_end if seen is None else self._on_piece
+        wakers.append(waker)
+        if self.ended or (seen is not None and len(self.pieces) > seen):
+            _wake(wakers)
+
+    def wait(self, seen: int | None = None) -> None:
+        """Block as for `watch`. Ctrl-C cancels the request."""
+        gate = threading.Lock()
+        gate.acquire()
+        try:
+            self.watch(gate.release, seen)
+            gate.acquire()
+        except BaseException:
+            self.cancel()
+            raise
+
+    async def await_(self, seen: int | None = None) -> None:
+        """Wait as for `watch`. Cancelling the task cancels the request."""
+        import asyncio  # slow to import
+
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(ready.set)
+
+        try:
+            self.watch(wake, seen)
+            await ready.wait()
+        except BaseException:
+            self.cancel()
+            raise
+
+
+def _wake(wakers: deque[Waker]) -> None:
+    for _ in range(len(wakers)):
+        try:
+            waker = wakers.popleft()
+        except IndexError:  # another thread is waking them too
+            return
+        waker()

@@ -1,0 +1,131 @@
+"""Keeps what finished requests read, and starts each new one from the longest usable prefix."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pyllama.core.stepper import Checkpoint, Stepper
+from pyllama.errors import EngineError
+from pyllama.runtime import checkpoints
+from pyllama.runtime.planner import common_prefix
+
+
+@dataclass(eq=False)
+class Slot:
+    """One of the context's sequences."""
+
+    seq: int
+    tokens: list[int] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    busy: bool = False
+    shareable: bool = True
+    last_used: int = 0
+
+
+class Match(NamedTuple):
+    length: int = 0
+    slot: Slot | None = None
+    checkpoint: Checkpoint | None = None
+
+
+class PrefixCache:
+    def __init__(self, context: Stepper, checkpoint_bytes: int) -> None:
+        self.slots = [Slot(seq) for seq in range(context.n_seq)]
+        self.uses_checkpoints = checkpoint_bytes > 0 and not context.rewinds_freely
+        self._context = context
+        self._memory = context.memory
+        self._budget = checkpoint_bytes
+        self._clock = itertools.count(1)
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Slots that were copied from one another share their checkpoints."""
+        blobs = {id(c.blob): c.blob for slot in self.slots for c in list(slot.checkpoints)}
+        return sum(blob.nbytes for blob in blobs.values())
+
+    def find(self, tokens: list[int], limit: int) -> Match:
+        """The most that any slot can supply of the first `limit` tokens. Idle slots win ties."""
+        slots = sorted((s for s in self.slots if s.shareable), key=lambda slot: slot.busy)
+        matches = (self._match(s, min(common_prefix(s.tokens, tokens), limit)) for s in slots)
+        return max(matches, key=lambda match: match.length, default=Match())
+
+    def take(self, match: Match, *, shareable: bool) -> Slot:
+        """A slot that holds the matched tokens, or none if the engine had no room to rewind."""
+        slot = self._slot_for(match)
+        try:
+            loaded = self._load(slot, match)
+        except EngineError:
+            loaded = False
+        if not loaded:
+            self._empty(slot)
+        slot.busy, slot.shareable, slot.last_used = True, shareable, next(self._clock)
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.busy, slot.last_used = False, next(self._clock)
+        if not slot.shareable:
+            self._empty(slot)
+
+    def evict(self) -> bool:
+        """Empty the idle slot that was used longest ago, if there is one."""
+        idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        if idle:
+            self._empty(min(idle, key=lambda slot: slot.last_used))
+        return bool(idle)
+
+    def resync(self) -> None:
+        """After a step that stopped half way, forget whatever the memory has lost."""
+        for slot in self.slots:
+            if self._memory.span(slot.seq).stop != len(slot.tokens):
+                self._empty(slot)
+
+    def add_checkpoint(self, slot: Slot, n_prompt: int) -> None:
+        if len(slot.tokens) <= last_checkpoint(slot):
+            return
+        checkpoint = self._context.checkpoint(slot.seq)
+        if checkpoint.blob.nbytes > self._budget:
+            self.uses_checkpoints = False  # so prompts are no longer cut for nothing
+            return
+        taken = [*slot.checkpoints, checkpoint]
+        kept = checkpoints.worth_keeping([c.position for c in taken], n_prompt)
+        slot.checkpoints = [c for c in taken if c.position in kept]
+        for victim in sorted(self.slots, key=lambda slot: (slot.busy, slot.last_used)):
+            while victim.checkpoints and self.checkpoint_bytes > self._budget:
+                del victim.checkpoints[0]
+
+    def _match(self, slot: Slot, common: int) -> Match:
+        if common and common >= self._memory.rewind_limit(slot.seq):
+            return Match(common, slot)
+        for checkpoint in reversed(slot.checkpoints):
+            if checkpoint.position <= common:
+                return Match(checkpoint.position, slot, checkpoint)
+        return Match()
+
+    def _slot_for(self, match: Match) -> Slot:
+        """Carry on in the matched slot, unless that would throw most of it away."""
+        if match.slot and not match.slot.busy and 2 * match.length >= len(match.slot.tokens):
+            return match.slot
+        idle = (slot for slot in self.slots if not slot.busy)
+        return min(idle, key=lambda slot: slot.last_used if slot.tokens else 0)
+
+    def _load(self, slot: Slot, match: Match) -> bool:
+        length, source, checkpoint = match
+        if source is None:
+            return False
+        if source is not slot:
+            self._memory.copy(source.seq, slot.seq, stop=None if checkpoint else length)
+        if checkpoint is None:
+            self._memory.remove(slot.seq, length)
+        elif not self._context.rewind(slot.seq, checkpoint):
+            return False
+        slot.tokens = source.tokens[:length]
+        slot.checkpoints = [c for c in source.checkpoints if c.position <= length]
+        return True
+
+    def _empty(self, slot: Slot) -> None:
+        slot.tokens, slot.checkpoints = [], []
+        self._memory.remove(slot.seq)
+
+
+def last_checkpoint(slot: Slot) -> int:
+    return slot.checkpoints[-1].position if slot.checkpoints else 0

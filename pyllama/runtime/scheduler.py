@@ -1,0 +1,234 @@
+"""Continuous batching. Each step is admit, plan, run, apply, and only the worker thread takes one."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+
+from pyllama.core.batch import Run
+from pyllama.core.stepper import Stepper
+from pyllama.errors import ContextFullError, UnsupportedError
+from pyllama.runtime import checkpoints, planner
+from pyllama.runtime.drafting import MAX_DRAFT, Drafter
+from pyllama.runtime.jobs import Job
+from pyllama.runtime.planner import Demand, common_prefix
+from pyllama.runtime.prefix_cache import Match, PrefixCache, Slot, last_checkpoint
+
+_MAX_ROWS = 64  # of logits for one request in one step: each is as long as the vocabulary
+_WORTH_WAITING = 4  # tokens that another request is about to read anyway
+
+
+@dataclass(eq=False)
+class Running:
+    """A request that has a slot."""
+
+    job: Job
+    slot: Slot
+    drafter: Drafter | None
+    cuts: set[int] = field(default_factory=set)
+    """Positions at which a step must end, for a checkpoint or for a request that shares them."""
+    streaming: bool = False
+
+    def demand(self) -> Demand:
+        held = len(self.slot.tokens)
+        end = min(len(self.job.tokens), self.job.wanted - 1 + _MAX_ROWS)
+        return Demand((min(end, *self.cuts) if self.cuts else end) - held, self.streaming)
+
+
+class Scheduler:
+    def __init__(
+        self, context: Stepper, checkpoint_bytes: int, new_drafter: Callable[[], Drafter] | None
+    ) -> None:
+        self.context = context
+        self.cache = PrefixCache(context, checkpoint_bytes)
+        self.queue: deque[Job] = deque()
+        """The one thing here that other threads change: they append to it."""
+        self.admitted: dict[Job, Running | None] = {}
+        """Oldest first. None stands for a request that is waiting for a prefix it shares."""
+        self._leaders: dict[Job, tuple[Running, int]] = {}
+        self._new_drafter = new_drafter if context.rewinds_a_step else None
+        self._crowded = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.admitted or self.queue)
+
+    def step(self) -> None:
+        self._retire()
+        if self.queue and not self._crowded:
+            self._admit()
+        running = self._seat()
+        if not running:
+            return
+        grants = planner.plan([request.demand() for request in running], self.context.n_ubatch)
+        granted = [pair for pair in zip(running, grants, strict=True) if pair[1]]
+        drafts = self._draft(running)
+        runs = [_run_of(request, count, drafts.get(request, [])) for request, count in granted]
+        if self._run(runs, [r for r, _ in granted] if self.context.rewinds_a_step else running):
+            index = 0
+            for (request, count), run in zip(granted, runs, strict=True):
+                index += len(run.entries)
+                self._apply(request, run, count, index - run.outputs)
+
+    def fail(self, error: BaseException) -> None:
+        """End the admitted requests, after a step failed in a way that is none's own fault."""
+        for job in list(self.admitted):
+            job.channel.end(error)
+        for slot in self.cache.slots:
+            slot.busy, slot.tokens, slot.checkpoints = False, [], []
+        self.admitted, self._leaders, self._crowded = {}, {}, False
+        if not self.context.closed:
+            self.context.memory.clear()
+
+    def _retire(self) -> None:
+        for job in [job for job in self.admitted if job.channel.ended]:
+            self._leave(job)
+            self._crowded = False
+
+    def _leave(self, job: Job) -> None:
+        self._leaders.pop(job, None)
+        if request := self.admitted.pop(job):
+            self.cache.release(request.slot)
+
+    def _admit(self) -> None:
+        while self.queue and len(self.admitted) < self.context.n_seq:
+            if not self.queue[0].channel.ended:
+                if not self._fits(self.queue[0]):
+                    self._crowded = True  # until a request ends
+                    return
+                self.admitted[self.queue[0]] = None
+            self.queue.popleft()
+
+    def _fits(self, job: Job) -> bool:
+        if not self.admitted or self.context.memory.kind == "recurrent":
+            return True
+        sequences = [other.tokens for other in (*self.admitted, job)]
+        pool = self.context.cache_tokens
+        return sum(map(len, sequences)) <= pool or planner.tokens_needed(sequences) <= pool
+
+    def _seat(self) -> list[Running]:
+        running = []
+        for job, request in self.admitted.items():
+            if request is None and not self._is_following(job):
+                request = self.admitted[job] = self._start(job)
+            if request is not None:
+                running.append(request)
+        return running
+
+    def _is_following(self, job: Job) -> bool:
+        if job not in self._leaders:
+            return False
+        leader, shared = self._leaders[job]
+        return self.admitted.get(leader.job) is leader and len(leader.slot.tokens) < shared
+
+    def _start(self, job: Job) -> Running | None:
+        """Give the request a slot, unless another is about to read a prefix that it can copy."""
+        tally = job.channel.tally
+        match = self.cache.find(job.tokens, job.wanted - 1) if job.cache else Match()
+        self._leaders.pop(job, None)
+        if job.cache and self._follow(job, match.length + _WORTH_WAITING):
+            return None
+        slot = self.cache.take(match, shareable=job.cache)
+        if not tally.started:
+            tally.started, tally.cached_tokens = perf_counter(), len(slot.tokens)
+        request = Running(job, slot, self._new_drafter() if self._new_drafter else None)
+        if job.cache and self.cache.uses_checkpoints:
+            request.cuts = {c for c in checkpoints.cuts(job.n_prompt) if c > len(slot.tokens)}
+            self.cache.add_checkpoint(slot, job.n_prompt)
+        return request
+
+    def _follow(self, job: Job, at_least: int) -> bool:
+        for other in self.admitted.values():
+            if other and other.job.cache:
+                shared = min(common_prefix(other.job.tokens, job.tokens), job.wanted - 1)
+                if shared >= at_least and shared > len(other.slot.tokens):
+                    self._leaders[job], at_least = (other, shared), shared + 1
+        if job in self._leaders:
+            leader, shared = self._leaders[job]
+            leader.cuts.add(shared)
+        return job in self._leaders
+
+    def _draft(self, running: list[Running]) -> dict[Running, list[int]]:
+        """Drafts of one length, since attention is much slower over runs that differ."""
+        drafts = {}
+        length = min(MAX_DRAFT, self.context.n_ubatch // len(running) - 1)
+        for request in running:
+            job = request.job
+            unread = len(job.tokens) - len(request.slot.tokens)
+            length = min(length, job.max_length - len(job.tokens) - 1)
+            if not (request.drafter and request.streaming and unread == 1 and length > 0):
+                return {}
+            drafts[request] = request.drafter.propose(
+                job.tokens, length, len(running), job.channel.flag
+            )
+            if not (length := len(drafts[request])):
+                return {}
+        return {request: draft[:length] for request, draft in drafts.items()}
+
+    def _run(self, runs: list[Run], affected: list[Running]) -> bool:
+        """The step stops early only once every request that would be harmed has ended."""
+        try:
+            if self.context.step(runs, [request.job.channel.flag for request in affected]):
+                return True
+            self.cache.resync()
+        except ContextFullError:
+            if not self.cache.evict() and not self._set_aside():
+                raise
+        return False
+
+    def _set_aside(self) -> bool:
+        """The youngest request goes back to the head of the queue, and keeps its tokens."""
+        if len(self.admitted) == 1:
+            return False
+        youngest = next(reversed(self.admitted))
+        self.queue.appendleft(youngest)
+        self._leave(youngest)
+        self._crowded = True
+        return True
+
+    def _apply(self, request: Running, run: Run, known: int, row: int) -> None:
+        job, slot = request.job, request.slot
+        start = len(slot.tokens)
+        slot.tokens += run.entries
+        end = position = len(slot.tokens)
+        try:
+            for position in range(end - run.outputs + 1, end + 1):
+                if position == job.wanted and not job.channel.ended:
+                    job.observe(self.context.row(row))
+                row += 1
+                if job.tokens[position : position + 1] != slot.tokens[position : position + 1]:
+                    break
+        except BaseException as error:  # from a user's function, and meant for that user alone
+            job.channel.end(error)
+
+        request.streaming |= run.outputs > 0 and len(job.tokens) > job.n_prompt
+        if drafted := len(run.entries) - known:
+            job.channel.tally.drafted_tokens += drafted
+            job.channel.tally.accepted_tokens += position - start - known
+            self._take_back(request, position)
+        if request.cuts or self.cache.uses_checkpoints:
+            self._mark(request)
+
+    def _take_back(self, request: Running, position: int) -> None:
+        """Remove the rejected part of a draft."""
+        try:
+            self.context.memory.remove(request.slot.seq, position)
+        except UnsupportedError:  # a kind of window that the step has already overwritten
+            self.context.memory.remove(request.slot.seq)
+            position, request.streaming, request.slot.checkpoints = 0, False, []
+            request.drafter = self._new_drafter = None
+        del request.slot.tokens[position:]
+
+    def _mark(self, request: Running) -> None:
+        held = len(request.slot.tokens)
+        due = request.streaming and held - last_checkpoint(request.slot) >= checkpoints.SPACING
+        if (due or held in request.cuts) and request.job.cache and self.cache.uses_checkpoints:
+            self.cache.add_checkpoint(request.slot, request.job.n_prompt)
+        if request.cuts:
+            request.cuts = {cut for cut in request.cuts if cut > held}
+
+
+def _run_of(request: Running, count: int, draft: list[int]) -> Run:
+    held = len(request.slot.tokens)
+    entries = request.job.tokens[held : held + count] + draft
+    return Run(request.slot.seq, entries, max(held + len(entries) - request.job.wanted + 1, 0))

@@ -1,0 +1,99 @@
+"""The threads behind one LLM: one owns the context, and one prepares requests for event loops."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from pyllama.errors import ClosedError, InvalidArgumentError
+from pyllama.runtime.channel import Channel
+from pyllama.runtime.jobs import Job
+from pyllama.runtime.scheduler import Scheduler
+
+Prepare = Callable[[], Job]
+
+
+class Worker:
+    """The threads are daemons, because Python joins the others before anything could stop them.
+
+    SimpleQueue is used because it may be called from a finalizer or a signal handler.
+    """
+
+    def __init__(self, scheduler: Scheduler, close: Callable[[], object]) -> None:
+        self.scheduler = scheduler
+        self.process = os.getpid()
+        self._close = close
+        self._stopped = False
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._unprepared: SimpleQueue[tuple[Channel, Prepare] | None] = SimpleQueue()
+        self._deferred: set[Channel] = set()
+        self._stepping = threading.Thread(target=self._step, name="pyllama", daemon=True)
+        self._preparing = threading.Thread(target=self._prepare, name="pyllama-input", daemon=True)
+        self._stepping.start()
+        self._preparing.start()
+
+    @property
+    def channels_waiting(self) -> list[Channel]:
+        channels = [*self._deferred.copy(), *(job.channel for job in self.scheduler.queue.copy())]
+        return [channel for channel in dict.fromkeys(channels) if not channel.ended]
+
+    def submit(self, job: Job) -> None:
+        if threading.current_thread() is self._stepping:
+            raise InvalidArgumentError(
+                "a sampler's function cannot call the LLM that is running it"
+            )
+        self.scheduler.queue.append(job)
+        self._doorbell.put(None)
+        if self._stopped:
+            job.channel.end(ClosedError("this LLM is closed"))
+
+    def submit_later(self, channel: Channel, prepare: Prepare) -> None:
+        """Render and tokenize on another thread, in order. Errors arrive through the channel."""
+        self._deferred.add(channel)
+        self._unprepared.put((channel, prepare))
+        if self._stopped:
+            channel.end(ClosedError("this LLM is closed"))
+
+    def stop(self) -> None:
+        if self.process != os.getpid():
+            return
+        self._stopped = True
+        self._cancel_all()
+        self._doorbell.put(None)
+        self._unprepared.put(None)
+        if threading.current_thread() not in (self._stepping, self._preparing):
+            self._preparing.join()
+            self._stepping.join()
+
+    def _cancel_all(self) -> None:
+        for channel in (
+            *self.channels_waiting,
+            *(j.channel for j in self.scheduler.admitted.copy()),
+        ):
+            channel.cancel()
+
+    def _step(self) -> None:
+        while not self._stopped:
+            try:
+                self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
+            except Exception as error:
+                self.scheduler.fail(error)
+        self._cancel_all()
+        self._close()
+
+    def _prepare(self) -> None:
+        while self._prepare_one():
+            pass
+
+    def _prepare_one(self) -> bool:
+        """A call of its own, so that an idle thread refers to no request, nor to its LLM."""
+        if (item := self._unprepared.get()) is None:
+            return False
+        channel, prepare = item
+        try:
+            if not channel.ended:
+                self.submit(prepare())
+        except BaseException as error:
+            channel.end(error)
+        self._deferred.discard(channel)
+        return True

@@ -1,0 +1,41 @@
+"""The stages of a `Sampler`: each of the engine's samplers, under a Python name."""
+
+from pyllama.core.stages import (
+    AdaptiveP,
+    Dist,
+    Dry,
+    Greedy,
+    Infill,
+    LogitBias,
+    MinP,
+    Mirostat,
+    MirostatV2,
+    Penalties,
+    Stage,
+    Temperature,
+    TopK,
+    TopNSigma,
+    TopP,
+    Typical,
+    Xtc,
+)
+
+__all__ = [
+    "AdaptiveP",
+    "Dist",
+    "Dry",
+    "Greedy",
+    "Infill",
+    "LogitBias",
+    "MinP",
+    "Mirostat",
+    "MirostatV2",
+    "Penalties",
+    "Stage",
+    "Temperature",
+    "TopK",
+    "TopNSigma",
+    "TopP",
+    "Typical",
+    "Xtc",
+]

@@ -1,0 +1,1 @@
+"""What applications call: each class does one job with one model."""

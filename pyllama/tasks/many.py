@@ -1,0 +1,45 @@
+"""Runs a long list of requests, a bounded number at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import TypeVar
+
+from pyllama._progress import Report
+from pyllama.tasks.results import Reply
+from pyllama.tasks.stream import Stream
+
+T = TypeVar("T")
+
+
+def run_many(
+    items: Sequence[T],
+    start: Callable[[T], Stream],
+    window: int,
+    report: Report,
+    *,
+    keep_errors: bool,
+) -> list[Reply | Exception]:
+    """The results in order. With only `window` queued, other callers get their turn too."""
+    results: dict[int, Reply | Exception] = {}
+    streams: dict[int, Stream] = {}
+    ended: SimpleQueue[int] = SimpleQueue()
+    try:
+        while len(results) < len(items):
+            index = len(results) + len(streams)
+            try:
+                if index < len(items) and len(streams) < window:
+                    streams[index] = start(items[index])
+                    streams[index]._channel.watch(functools.partial(ended.put, index))
+                    continue
+                index = ended.get()
+                results[index] = streams.pop(index).result()
+            except Exception as error:
+                if not keep_errors:
+                    raise
+                results[index] = error
+            report(len(results) / len(items))
+    finally:
+        for stream in streams.values():
+            stream.cancel()
+    return [results[index] for index in range(len(items))]

@@ -1,0 +1,104 @@
+"""Opens what an LLM runs on: its model, its drafter and its worker."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama._progress import Progress
+from pyllama.core.model import ModelFile
+from pyllama.core.options import ComputeOptions, ModelOptions
+from pyllama.core.stepper import Stepper
+from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.runtime.drafting import Drafter, DraftModel, ModelDrafter, NgramDrafter
+from pyllama.runtime.scheduler import Scheduler
+from pyllama.runtime.worker import Worker
+from pyllama.sources import Source
+from pyllama.sources.model import Model
+
+Draft = bool | Source | Model | None
+
+# Upstream's drafters that read the target's hidden states: their names and architectures.
+_OTHER_DRAFTERS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assistant")
+
+
+class LLMOptions(ModelOptions, ComputeOptions, total=False):
+    pass
+
+
+def open_model(
+    source: Source | Model, settings: Mapping[str, Any], progress: Progress, owned: ExitStack
+) -> Model:
+    """A model opened here is closed with `owned`. One that was passed in is only borrowed."""
+    if not isinstance(source, Model):
+        return owned.enter_context(Model(source, progress=progress, **settings))
+    if settings:
+        raise InvalidArgumentError(f"{min(settings)} must be given when the Model is loaded")
+    return source
+
+
+def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack) -> Model | bool:
+    if draft is None or isinstance(draft, bool) or draft == "ngram":
+        return bool(draft)
+    unsupported = UnsupportedError(
+        f"draft={draft!r} is not supported: pass True for n-grams, False, or a smaller model"
+    )
+    named = (
+        isinstance(draft, str)
+        and draft.lower().removeprefix("draft-").rstrip("23") in _OTHER_DRAFTERS
+    )
+    if named or not isinstance(draft, str | os.PathLike | Model):
+        raise unsupported
+    model = open_model(draft, {}, progress, owned)
+    if model.architecture.startswith(_OTHER_DRAFTERS):
+        raise unsupported
+    if model.vocab._digest != target.vocab._digest:
+        raise UnsupportedError(f"the draft model {model.path} has another vocabulary")
+    return model
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that it takes to start a worker, again after a fork if need be."""
+
+    model: ModelFile
+    draft: ModelFile | bool
+    n_ctx: int
+    parallel: int
+    cache_tokens: int
+    checkpoint_bytes: int
+    settings: Mapping[str, Any]
+
+    def start(self) -> Worker:
+        with ExitStack() as contexts:
+            context = self._context(self.model, self.parallel, self.cache_tokens, self.settings)
+            contexts.enter_context(context)
+            scheduler = Scheduler(context, self.checkpoint_bytes, self._drafter(context, contexts))
+            return Worker(scheduler, contexts.pop_all().close)
+
+    def _context(
+        self, model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]
+    ) -> Stepper:
+        settings = {"swa_full": False, **settings}
+        context = Stepper(model, n_ctx=self.n_ctx, n_seq=n_seq, cache_tokens=pool, **settings)
+        if not context.generates:
+            context.close()
+            raise UnsupportedError(
+                f"LLM needs a model that predicts the next token, and {model.architecture} does "
+                "not: use it through Context"
+            )
+        return context
+
+    def _drafter(self, target: Stepper, contexts: ExitStack) -> Callable[[], Drafter] | None:
+        if isinstance(self.draft, bool) or not target.rewinds_a_step:
+            return NgramDrafter if self.draft else None
+        context = self._context(self.draft, 1, self.n_ctx, {**self.settings, "swa_full": True})
+        contexts.enter_context(context)
+        if not context.rewinds_a_step or context.max_positions < target.max_positions:
+            raise UnsupportedError(
+                f"a draft model needs memory that can rewind, and room for {self.n_ctx} tokens"
+            )
+        cost = self.draft.weight_bytes / self.model.weight_bytes
+        return functools.partial(ModelDrafter, DraftModel(context, cost))
