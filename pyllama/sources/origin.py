@@ -8,7 +8,6 @@ from pyllama._progress import Progress
 from pyllama.errors import ModelError
 from pyllama.sources import cache, gguf_names
 
-# All that the importer reads besides the weights.
 _DESCRIPTIONS = (
     "config.json",
     "generation_config.json",
@@ -16,10 +15,10 @@ _DESCRIPTIONS = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
-    "model.safetensors.index.json",
 )
 _MORE_TEMPLATES = "additional_chat_templates/"
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _DEFAULT_IMPORT_KIND = "Q8_0"
 
 
@@ -58,7 +57,7 @@ def fetch_gguf(origin: Origin, name: str, progress: Progress) -> Path:
 
 
 def _is_checkpoint(names: Collection[str]) -> bool:
-    return "config.json" in names and any(name in names for name in _WEIGHTS)
+    return "config.json" in names and (_WHOLE in names or _INDEX in names)
 
 
 def _what_is_lacking(names: Collection[str]) -> str:
@@ -66,7 +65,7 @@ def _what_is_lacking(names: Collection[str]) -> str:
         return "its weights are PyTorch pickles, and only safetensors can be imported"
     if "adapter_config.json" in names:
         return "it is an adapter, which has to be merged into its base model first"
-    if any(name in names for name in _WEIGHTS):
+    if _WHOLE in names or _INDEX in names:
         return "it has weights but no config.json"
     if "config.json" in names:
         return "it has a config.json but no model.safetensors or model.safetensors.index.json"
@@ -75,10 +74,14 @@ def _what_is_lacking(names: Collection[str]) -> str:
     return "there is no GGUF file and no safetensors checkpoint"
 
 
+def _descriptions(names: Collection[str]) -> list[str]:
+    """All that the importer reads besides the weights."""
+    wanted = _DESCRIPTIONS if _WHOLE in names else (*_DESCRIPTIONS, _INDEX)
+    return sorted(name for name in names if name in wanted or name.startswith(_MORE_TEMPLATES))
+
+
 def _imported(origin: Origin, kind: str, progress: Progress) -> Path:
-    descriptions = sorted(
-        name for name in origin.names if name in _DESCRIPTIONS or name.startswith(_MORE_TEMPLATES)
-    )
+    descriptions = _descriptions(origin.names)
     entry = cache.entry(origin.label, origin.version(descriptions), kind)
     if entry.exists():
         return entry
