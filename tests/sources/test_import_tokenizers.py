@@ -31,7 +31,8 @@ def imported_with(checkpoint, spec, config):
 
 def test_the_probe_finds_a_splitter_that_the_description_hides(checkpoint):
     same_as_llama3 = SPLIT.replace("DIGITS", r"\p{N}\p{N}?\p{N}?")
-    tokenizer = byte_level(same_as_llama3, is_llama3=True, corpus=CORPUS + " 2024" * 9)
+    telling = CORPUS + "2024 doesn't" * 9  # splitters differ on numbers and contractions
+    tokenizer = byte_level(same_as_llama3, is_llama3=True, corpus=telling)
     path = imported_with(checkpoint, *tokenizer)
     assert metadata(path)["tokenizer.ggml.pre"] == "llama-bpe"
 

@@ -39,15 +39,16 @@ def read(checkpoint: Checkpoint, size: int) -> probe.Vocabulary:
 
 def _convert(checkpoint: Checkpoint, spec: Settings, size: int) -> probe.Vocabulary:
     config = checkpoint.settings("tokenizer_config.json")
+    merges = _join_merges(spec)
     expected = probe.reference_tokens(spec)
     is_sentencepiece = spec.section("model").get("byte_fallback", bool, False)
     tokens = _tokens(spec, config, size, is_sentencepiece)
     values: Metadata = {"tokens": tokens.texts, "token_type": tokens.types}
     if is_sentencepiece:
-        values |= {"model": "llama", "pre": "default", "scores": _scores(spec, tokens.texts)}
+        values |= {"model": "llama", "pre": "default", "scores": _scores(merges, tokens.texts)}
         variants: list[Metadata] = [{"add_space_prefix": on} for on in (True, False)]
     else:
-        values |= {"model": "gpt2", "merges": [" ".join(pair) for pair in _merges(spec)]}
+        values |= {"model": "gpt2", "merges": merges}
         variants = [{"pre": name} for name in splitters.likeliest_first(spec)]
     values |= _special_ids(checkpoint.config, config, tokens.texts)
     values |= _framing(spec, config, tokens.texts, values)
@@ -101,18 +102,20 @@ def _entries(
             yield index, text.replace("▁", " "), TokenType.USER_DEFINED
 
 
-def _merges(spec: Settings) -> list[list[str]]:
+def _join_merges(spec: Settings) -> list[str]:
+    """Rewrite the pairs as "left right": the engine's form, and 70 MB less for Llama 3's."""
     merges = spec.section("model").get("merges", list)
     if not merges:
         raise spec.error("it has no merges")
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    merges[:] = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    return merges
 
 
-def _scores(spec: Settings, texts: list[str]) -> list[float]:
+def _scores(merges: list[str], texts: list[str]) -> list[float]:
     """The engine joins the pair whose result scores highest, so an earlier merge scores more."""
     ranks: dict[str, int] = {}
-    for left, right in _merges(spec):
-        ranks.setdefault(left + right, len(ranks))
+    for merge in merges:
+        ranks.setdefault(merge.replace(" ", ""), len(ranks))
     return [-float(ranks[text]) if text in ranks else _NEVER_MERGED for text in texts]
 
 
