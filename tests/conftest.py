@@ -2,6 +2,7 @@ import functools
 
 import pytest
 from hypothesis import settings
+from support import EXACT
 from tiny_models import KINDS, tiny_model
 
 import pyllama as pl
@@ -30,3 +31,9 @@ def kind(request):
 def any_model(kind):
     """The same, for each kind of memory."""
     return _open(kind)
+
+
+@pytest.fixture
+def llm(model):
+    with pl.LLM(model, n_ctx=512, **EXACT) as llm:
+        yield llm

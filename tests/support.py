@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -55,3 +57,57 @@ def run_python(script, *arguments, timeout=120, **options):
     )
     assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
     return result.stdout
+
+
+def forcing(tokens):
+    """A sampler's function that makes the model write `tokens`."""
+
+    def force(logits, history):
+        logits[:] = -np.inf
+        logits[tokens[len(history)]] = 0
+
+    return force
+
+
+def spelled(vocab, text):
+    """Tokens whose pieces join to exactly `text`, and then an end token."""
+    tokens = vocab.encode("\n" + text, add_special=False, parse_special=True)
+    while b"".join(vocab.piece(token, special=True) for token in tokens) != text.encode():
+        assert tokens, f"this vocabulary cannot spell {text!r} after a newline"
+        del tokens[0]
+    return [*tokens, vocab.eos]
+
+
+def error_from_fresh(model, prompt, reply):
+    """How far a reply's log-probabilities are from those of the same tokens on a new context."""
+    rows = fresh_logprobs(model, prompt + reply.tokens, len(prompt))
+    return max(
+        abs(row[token] - logprob)
+        for row, entry in zip(rows, reply.logprobs, strict=False)
+        for token, logprob in [(entry.token, entry.logprob), *entry.top]
+    )
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
+
+
+class Gate:
+    """A sampler's function that holds the worker at a chosen token, until `open`."""
+
+    def __init__(self, at=0):
+        self.at, self.reached, self._open = at, threading.Event(), threading.Event()
+
+    def __call__(self, logits, history):
+        if len(history) == self.at:
+            self.reached.set()
+            assert self._open.wait(60)
+
+    def wait(self):
+        assert self.reached.wait(60)
+
+    def open(self):
+        self._open.set()

@@ -16,6 +16,9 @@ _LEVELS = {
     4: logging.ERROR,
 }
 
+# The engine compares the trained length with the pool that all sequences share, not with one's own.
+_FALSE_ALARM = "possible training context overflow"
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -34,7 +37,7 @@ def receive(level: int, text: str) -> None:
     for line in filter(str.strip, lines):
         if _thread.level == logging.ERROR:
             _thread.errors.append(line)
-        logger.log(_thread.level, "%s", line)
+        logger.log(logging.DEBUG if _FALSE_ALARM in line else _thread.level, "%s", line)
 
 
 def take_errors() -> list[str]:

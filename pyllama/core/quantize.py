@@ -14,7 +14,9 @@ _FILE_TYPES: dict[str, int] = {
     "F32": lib.LLAMA_FTYPE_ALL_F32,
     **{name.removeprefix(_PREFIX): getattr(lib, name) for name in dir(lib) if _PREFIX in name},
 }
-KINDS = frozenset(_FILE_TYPES)
+# The quantizer cannot write the first two, and needs an importance matrix for the rest.
+_UNAVAILABLE = "F8_E4M3 NVFP4 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ3_XXS IQ3_XS Q2_K_S"
+KINDS = frozenset(_FILE_TYPES) - set(_UNAVAILABLE.split())
 
 
 def quantize_file(source: Path, target: Path, kind: str) -> None:

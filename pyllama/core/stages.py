@@ -23,7 +23,7 @@ penalty = Number(-1e6, 1e6)
 non_negative = Number(0, 1e6)
 
 
-def biases(name: str, value: Any) -> dict[int, float]:
+def token_biases(name: str, value: Any) -> dict[int, float]:
     """-inf bans a token."""
     mapping = _checks.instance(name, value, Mapping, "a dict of token id to bias")  # type: ignore[type-abstract]
     bias = Number(-math.inf, 1e30)
@@ -33,7 +33,7 @@ def biases(name: str, value: Any) -> dict[int, float]:
     }
 
 
-def breakers(name: str, value: Any) -> tuple[str, ...]:
+def breaker_texts(name: str, value: Any) -> tuple[str, ...]:
     texts = _checks.texts(name, value)
     too_long = any(len(text.encode()) > _BREAKER_BYTES or "\0" in text for text in texts)
     if too_long or len(set(texts)) > lib.LLAMA_DRY_MAX_SEQ_BREAKERS:
@@ -67,7 +67,7 @@ class Stage:
 class LogitBias(Stage):
     """Adds to the logits of some tokens."""
 
-    biases: Annotated[Mapping[int, float], biases]
+    biases: Annotated[Mapping[int, float], token_biases]
 
     def _create(self, seed: int) -> Pointer:
         pairs = list(self.biases.items())
@@ -98,7 +98,7 @@ class Dry(Stage):
     base: Annotated[float, Number(1, 1e6)] = 1.75
     allowed_length: Annotated[int, window] = 2
     last_n: Annotated[int, window] = 64
-    breakers: Annotated[Sequence[str], breakers] = ("\n", ":", '"', "*")
+    breakers: Annotated[Sequence[str], breaker_texts] = ("\n", ":", '"', "*")
 
     def _create(self, seed: int) -> Pointer:
         texts = [ffi.new("char[]", text.encode()) for text in self.breakers]

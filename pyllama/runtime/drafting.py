@@ -95,8 +95,10 @@ class NgramDrafter:
             self._matched = self._matched + 1 if hit else 0
         self._seen = end = self._seen + 1
         for order in self._ORDERS:
+            if end < order:
+                continue
             gram = tuple(tokens[end - order : end])
-            if len(gram) == order > self._matched and gram in self._next_after:
+            if order > self._matched and gram in self._next_after:
                 self._source, self._matched = self._next_after[gram], order
             self._next_after[gram] = end
 

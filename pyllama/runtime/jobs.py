@@ -79,11 +79,15 @@ class Generation(Job):
 class Scoring(Job):
     """Gives the likelihood of each of the given tokens, from `wanted` on."""
 
+    def __init__(self, channel: Channel, tokens: list[int], wanted: int) -> None:
+        super().__init__(channel, tokens[:-1], wanted, cache=True)  # nothing follows the last
+        self._scored = tokens
+
     def observe(self, logits: Floats) -> None:
-        token = self.tokens[self.wanted]
+        token = self._scored[self.wanted]
         self.channel.put(Piece(b"", (token,), (likelihood(logits, token, 0),)))
         self.wanted += 1
-        if self.wanted == len(self.tokens):
+        if self.wanted == len(self._scored):
             self.channel.end("stop")
 
 

@@ -269,7 +269,7 @@ class LLM(Closeable):
             _require_room(start, len(tokens), self.n_ctx)
             if len(tokens) <= start:
                 raise InvalidArgumentError("there is no token to score: the text is too short")
-        jobs = [Scoring(Channel(), tokens, start, cache=True) for tokens in sequences]
+        jobs = [Scoring(Channel(), tokens, start) for tokens in sequences]
         try:
             for job in jobs:
                 worker.submit(job)

@@ -1,0 +1,100 @@
+"""What the benchmarks share: the model, the peers, and a fair way to compare."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import pyllama as pl
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from bindings import cache_folder, vendor, workspace  # noqa: E402
+from bindings.pin import Pin  # noqa: E402
+
+THREADS = 2
+
+
+def arguments(description: str | None, rows: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(rows)}")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--peers", type=Path, help="a folder with upstream's programs, ready built")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(rows):
+        parser.error(f"no such row: {', '.join(unknown)}")
+    options.rows = options.rows or rows
+    options.model = pl.inspect(options.model, progress=True).path
+    return options
+
+
+def peer(name: str, folder: Path | None) -> Path:
+    """One of upstream's programs, built from our pin with upstream's defaults and native flags."""
+    if folder:
+        return folder / name
+    pin = Pin.read()
+    build = cache_folder() / "peers" / workspace.key(pin, {})
+    options = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release"]
+    options += [
+        f"LLAMA_{x}=OFF"
+        for x in "OPENSSL USE_PREBUILT_UI BUILD_TESTS BUILD_EXAMPLES BUILD_APP".split()
+    ]
+    if not (build / "bin" / name).exists():
+        tools = {
+            **os.environ,
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        }
+        for command in (
+            [
+                "--fresh",
+                "-S",
+                vendor.ensure(pin),
+                "-B",
+                build,
+                "-G",
+                "Ninja",
+                *(f"-D{o}" for o in options),
+            ],
+            ["--build", build, "--target", name, "--parallel", str(os.cpu_count())],
+        ):
+            subprocess.run(["cmake", *command], check=True, stdout=sys.stderr, env=tools)
+    return build / "bin" / name
+
+
+def rate(work: Callable[[], float]) -> float:
+    """What `work` says that it did, for each second that it took."""
+    start = time.perf_counter()
+    return work() / (time.perf_counter() - start)
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[int], float]], rounds: int
+) -> dict[str, list[float]]:
+    """Each contender's figure in each round. They take turns to go first, after one round to warm up."""
+    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    for run in range(rounds + 1):
+        for name in list(contenders)[:: -1 if run % 2 else 1]:
+            time.sleep(0.1)  # the last one's threads are still spinning
+            figures[name].append(contenders[name](run))
+    return {name: values[1:] for name, values in figures.items()}
+
+
+def compare(
+    row: str, unit: str, contenders: Mapping[str, Callable[[int], float]], rounds: int
+) -> None:
+    """Print the medians, and the first contender's ratio to each other within a round."""
+    (first, ours), *others = alternate(contenders, rounds).items()
+    for name, theirs in others:
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        low, middle, high = statistics.quantiles(ratios, n=4)
+        print(
+            f"{row:<10} {first} {statistics.median(ours):.4g}, {name} {statistics.median(theirs):.4g} "
+            f"{unit}: ratio {middle:.2f} (quartiles {low:.2f} to {high:.2f})",
+            flush=True,
+        )

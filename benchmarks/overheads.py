@@ -1,0 +1,122 @@
+"""What the runtime itself costs, each against the same work without it."""
+
+import contextlib
+import functools
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import psutil
+from harness import THREADS, arguments, compare, rate
+from workloads import DOCUMENT, STORIES
+
+import pyllama as pl
+from pyllama.capi import _native
+
+
+def story(llm: pl.LLM, run: int, **options: Any) -> float:
+    settings = {"max_tokens": 64, "ignore_eos": True, "seed": run, **options}
+    return rate(lambda: len(llm.chat(STORIES[run % len(STORIES)], **settings).tokens))
+
+
+@contextlib.contextmanager
+def time_in(owner: object, name: str, totals: list[float]) -> Iterator[None]:
+    original = getattr(owner, name)
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = original(*arguments)
+        totals.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, name, timed):
+        yield
+
+
+def python_share(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """All the time that is neither the engine's step nor the sampler's C++."""
+    llm = open_llm()
+    for callers in (1, 8):
+        shares = []
+        for _ in range(rounds):
+            native: list[float] = []
+            with time_in(_native, "process", native), time_in(_native.Chain, "select", native):
+                start = time.perf_counter()
+                llm.chat_many(STORIES[:callers], max_tokens=128, ignore_eos=True)
+                shares.append(1 - sum(native) / (time.perf_counter() - start))
+        print(f"python     {statistics.median(shares):.1%} of the time, with {callers} at once")
+
+
+def drafting(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    pair = {"drafting": open_llm(), "none": open_llm(draft=False)}
+    compare(
+        "drafting",
+        "tokens/s",
+        {k: functools.partial(story, v) for k, v in pair.items()},
+        4 * rounds,
+    )
+
+
+def queue(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    llm = open_llm(parallel=1)
+
+    def with_queued(count: int, run: int) -> float:
+        queued = threading.Event()
+        first = llm.stream_chat(
+            STORIES[0], max_tokens=64, ignore_eos=True, seed=run, sampler=lambda *_: queued.wait()
+        )
+        waiting = [llm.stream_complete("Once") for _ in range(count)]
+        queued.set()
+        figure = rate(lambda: len(first.result().tokens))
+        waiting.clear()
+        return figure
+
+    compare(
+        "queue",
+        "tokens/s",
+        {f"{n} queued": functools.partial(with_queued, n) for n in (1000, 0)},
+        rounds,
+    )
+    sizes = []
+    for _ in range(4):
+        for stream in [llm.stream_complete("Once", max_tokens=1) for _ in range(1000)]:
+            stream.result()
+        sizes.append(f"{psutil.Process().memory_info().rss / 1e6:.1f}")
+    print(f"queue      MB resident after each 1,000 requests: {', '.join(sizes)}")
+
+
+def cancel(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    llm, waits = open_llm(n_ctx=4096), []
+    tokens = (llm.model.vocab.encode(DOCUMENT) * 8)[:4000]
+    for _ in range(rounds):
+        stream = llm.stream_complete(tokens, cache=False)
+        time.sleep(0.5)
+        start = time.perf_counter()
+        stream.cancel()
+        stream.result()
+        released = time.perf_counter()
+        llm.complete(tokens[:1], max_tokens=1)
+        waits.append((released - start, time.perf_counter() - start))
+    released, answered = (1000 * max(column) for column in zip(*waits, strict=True))
+    print(
+        f"cancel     at worst, released in {released:.1f} ms and the next answer in {answered:.0f} ms"
+    )
+
+
+ROWS = {"python": python_share, "drafting": drafting, "queue": queue, "cancel": cancel}
+
+
+def main() -> None:
+    options = arguments(__doc__, list(ROWS))
+    open_llm = functools.partial(
+        pl.LLM, pl.Model(options.model), n_ctx=2048, parallel=8, threads=THREADS
+    )
+    for row in options.rows:
+        ROWS[row](open_llm, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
