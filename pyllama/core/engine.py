@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.capi import _log, ffi, lib
+from pyllama.capi import LIBRARY_DIR, _log, ffi, lib
 
 Pointer = Any
 Floats = NDArray[np.float32]
+
+CONVERTER_DIR = LIBRARY_DIR.with_name("converter")
 
 _UINTPTR = ffi.typeof("uintptr_t")
 
