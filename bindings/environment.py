@@ -37,12 +37,12 @@ def install_group(name: str) -> None:
     with step(name, (ROOT / "pyproject.toml").read_text(encoding="utf-8")) as needed:
         if needed:
             announce(f"Installing the {name} tools")
-            pip("--quiet", "--group", name)
+            # Compiling every module of these would take longer than the rest of the install.
+            pip("--quiet", "--no-compile", "--group", name)
 
 
 def pip(*arguments: str) -> None:
-    # Compiling every installed module takes longer than the rest of the install.
-    command = [str(PYTHON), "-m", "pip", "install", "--no-compile", *arguments]
+    command = [str(PYTHON), "-m", "pip", "install", *arguments]
     if subprocess.run(command, cwd=ROOT, env=variables(), stdout=sys.stderr).returncode:
         raise BuildError("pip failed; its output is above.")
 

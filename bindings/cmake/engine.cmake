@@ -31,6 +31,18 @@ if(PYLLAMA_CPU STREQUAL native)
   target_compile_options(ggml-cpu PRIVATE ${NATIVE_FLAG})
 endif()
 
+# See kernels/dispatch.cpp.
+file(GLOB kernels "${PROJECT_SOURCE_DIR}/kernels/*.cpp")
+set(cpu_plugins ${GGML_AVAILABLE_BACKENDS})
+list(FILTER cpu_plugins INCLUDE REGEX "^ggml-cpu")
+foreach(plugin ${cpu_plugins})
+  target_sources(${plugin} PRIVATE ${kernels})
+endforeach()
+set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/traits.cpp" TARGET_DIRECTORY ggml-base
+  PROPERTY COMPILE_DEFINITIONS
+  ggml_cpu_extra_compute_forward=stock_extra_compute_forward
+  ggml_cpu_extra_work_size=stock_extra_work_size)
+
 set(libraries ggml-base ggml llama mtmd)
 foreach(library ${libraries})
   string(MAKE_C_IDENTIFIER pyllama_stamp_${library} STAMP_FUNCTION)
@@ -53,6 +65,11 @@ foreach(target ${libraries} ${GGML_AVAILABLE_BACKENDS})
   endif()
   install(FILES $<TARGET_FILE:${target}> DESTINATION pyllama/capi/lib)
 endforeach()
+
+# Upstream's converter, for the checkpoints that our importer does not know.
+install(FILES "${ENGINE_SOURCE}/convert_hf_to_gguf.py" DESTINATION pyllama/capi/converter)
+install(DIRECTORY "${ENGINE_SOURCE}/conversion" DESTINATION pyllama/capi/converter)
+install(DIRECTORY "${ENGINE_SOURCE}/gguf-py/gguf" DESTINATION pyllama/capi/converter/gguf-py)
 
 # For the conformance tests, and for users' own C code.
 install(DIRECTORY "${ENGINE_SOURCE}/ggml/include/" DESTINATION pyllama/capi/include)
