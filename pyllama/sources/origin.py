@@ -1,12 +1,14 @@
 """Finding the model among a set of files, whether they are in a folder or on the hub."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from pyllama._progress import Progress
 from pyllama.errors import ModelError
-from pyllama.sources import cache, gguf_names
+from pyllama.sources import architectures, cache, gguf_names
+from pyllama.sources.settings import Settings
 
 _DESCRIPTIONS = (
     "config.json",
@@ -15,11 +17,14 @@ _DESCRIPTIONS = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 _MORE_TEMPLATES = "additional_chat_templates/"
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DEFAULT_IMPORT_KIND = "Q8_0"
+_MODULE = re.compile(r"\d+_\w+/config\.json")
 
 
 class Origin(Protocol):
@@ -44,7 +49,7 @@ def find_model(origin: Origin, kind: str | None, progress: Progress) -> Path:
     ready = gguf_names.models(origin.names)
     fitting = ready if kind is None else gguf_names.of_kind(ready, kind)
     if _is_checkpoint(origin.names) and not fitting:
-        return _imported(origin, kind or _DEFAULT_IMPORT_KIND, progress)
+        return _imported(origin, kind or _default_kind(origin), progress)
     if not ready:
         raise ModelError(f"{origin.label} holds no model: {_what_is_lacking(origin.names)}")
     return fetch_gguf(origin, gguf_names.choose(ready, kind, origin.label), progress)
@@ -76,8 +81,21 @@ def _what_is_lacking(names: Collection[str]) -> str:
 
 def _descriptions(names: Collection[str]) -> list[str]:
     """All that the importer reads besides the weights."""
-    wanted = _DESCRIPTIONS if _WHOLE in names else (*_DESCRIPTIONS, _INDEX)
-    return sorted(name for name in names if name in wanted or name.startswith(_MORE_TEMPLATES))
+    wanted: tuple[str, ...] = _DESCRIPTIONS if _WHOLE in names else (*_DESCRIPTIONS, _INDEX)
+    if "tokenizer.json" not in names:
+        wanted = (*wanted, "vocab.txt", "added_tokens.json")
+    return sorted(
+        name
+        for name in names
+        if name in wanted or name.startswith(_MORE_TEMPLATES) or _MODULE.fullmatch(name)
+    )
+
+
+def _default_kind(origin: Origin) -> str:
+    config = Settings.read(
+        origin.fetch(["config.json"], False) / "config.json", f"{origin.label}/config.json"
+    )
+    return "F16" if "modules.json" in origin.names or architectures.is_encoder(config) else "Q8_0"
 
 
 def _imported(origin: Origin, kind: str, progress: Progress) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from pyllama._progress import Progress, reporting
 from pyllama.core.quantize import KINDS, quantize_file
 from pyllama.errors import ModelError
-from pyllama.sources.importer import families, probe, sampling, vocabulary, writer
+from pyllama.sources.importer import families, probe, sampling, sentence_model, vocabulary, writer
 from pyllama.sources.importer.checkpoint import Checkpoint
 from pyllama.sources.importer.plan import Metadata
 
@@ -21,6 +21,7 @@ class Importer:
         self._kind = kind
         self._checkpoint = Checkpoint(folder, label)
         self._plan = families.plan(self._checkpoint.config)
+        self._embedding = self._embedding_metadata()
         self._vocabulary = vocabulary.read(self._checkpoint, self._plan.vocabulary_size)
         self.weight_files = self._checkpoint.weight_files()
 
@@ -42,9 +43,16 @@ class Importer:
                 quantize_file(path, destination, self._kind)
                 report(1.0)
 
+    def _embedding_metadata(self) -> Metadata:
+        found = sentence_model.metadata(self._checkpoint)
+        if (pooling := sentence_model.pooling(self._checkpoint)) is not None:
+            found[f"{self._plan.metadata['general.architecture']}.pooling_type"] = int(pooling)
+        return found
+
     def _metadata(self, scratch: Path) -> Metadata:
         model: Metadata = {
             **self._plan.metadata,
+            **self._embedding,
             "general.type": "model",
             "general.name": Path(self._checkpoint.label).name.encode(errors="replace").decode(),
             **sampling.recommendations(self._checkpoint),

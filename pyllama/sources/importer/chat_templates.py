@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pyllama.sources.importer.checkpoint import Checkpoint
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 _KEY = "tokenizer.chat_template"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from pyllama.errors import ModelError
 from pyllama.sources.importer import safetensors
 from pyllama.sources.importer.safetensors import StoredTensor
-from pyllama.sources.importer.settings import Settings, read_text
+from pyllama.sources.settings import Settings, read_json, read_text
 
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -28,6 +28,14 @@ class Checkpoint:
         if not self.has(name):
             return Settings({}, self._where(name))
         return Settings.read(self.folder / name, self._where(name))
+
+    def settings_list(self, name: str) -> list[Settings]:
+        """The same, for a file that holds a list of objects."""
+        where = self._where(name)
+        entries = read_json(self.folder / name, where) if self.has(name) else []
+        if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
+            raise ModelError(f"{where} does not hold a list of JSON objects")
+        return [Settings(entry, where) for entry in entries]
 
     def weight_files(self) -> list[str]:
         # Saving in one file over an older, sharded save leaves the old index behind.

@@ -15,7 +15,7 @@ from pyllama.core.model import ModelFile
 from pyllama.errors import ModelError
 from pyllama.sources.importer import writer
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 TEXT = (
     "The quick brown fox doesn't jump; I'M sure they've SEEN it, and we'll ask O'Neill's dog.\n"
@@ -36,17 +36,18 @@ class Vocabulary:
     where: str
     metadata: Metadata
     variants: list[Metadata]
+    text: str
     expected: list[int]
 
 
-def reference_tokens(spec: Settings) -> list[int]:
+def reference_tokens(spec: Settings, text: str = TEXT) -> list[int]:
     plain = spec.values | {"truncation": None, "padding": None}
     try:
         tokenizer: Any = Tokenizer.from_str(json.dumps(plain))
         # Version 1 of the package needs this step, and transformers still requires version 0.
         if hasattr(tokenizer, "compile"):
             tokenizer = tokenizer.compile()
-        return list(tokenizer.encode(TEXT, add_special_tokens=False).ids)
+        return list(tokenizer.encode(text, add_special_tokens=False).ids)
     except Exception as error:  # version 0 raises nothing narrower
         raise spec.error(f"the tokenizers package cannot use it: {error}") from error
 
@@ -58,7 +59,7 @@ def agreeing_vocabulary(vocabulary: Vocabulary, model: Metadata, scratch: Path) 
         metadata = vocabulary.metadata | variant
         writer.write_header(scratch, model | metadata)
         with ModelFile(scratch, vocab_only=True) as file:
-            tokens = file.vocab.encode(TEXT, add_special=False, parse_special=False)
+            tokens = file.vocab.encode(vocabulary.text, add_special=False, parse_special=False)
         if tokens == vocabulary.expected:
             return metadata
         attempts.append(tokens)

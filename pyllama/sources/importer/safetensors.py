@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.errors import ModelError
-from pyllama.sources.importer.settings import refuse_lfs_pointer
+from pyllama.sources.settings import refuse_lfs_pointer
 
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _LENGTH_BYTES = 8
@@ -23,6 +23,10 @@ class StoredTensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def is_readable(self) -> bool:
+        return self.dtype in _STORAGE
 
     def read(self) -> NDArray[Any]:
         """The values as stored, BF16 as integers. A mapped file would count as memory in use."""
@@ -50,7 +54,7 @@ def read_header(path: Path, where: str) -> dict[str, StoredTensor]:
         header = file.read(length)
     try:
         entries = {k: entry for k, entry in json.loads(header).items() if k != "__metadata__"}
-        tensors = {name: _locate(path, start, name, e, where) for name, e in entries.items()}
+        tensors = {name: _locate(path, start, name, e) for name, e in entries.items()}
         end = max((int(entry["data_offsets"][1]) for entry in entries.values()), default=0)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{where} is damaged: its header cannot be read ({error})") from error
@@ -58,14 +62,15 @@ def read_header(path: Path, where: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _locate(path: Path, start: int, name: str, entry: dict[str, Any], where: str) -> StoredTensor:
+def _locate(path: Path, start: int, name: str, entry: dict[str, Any]) -> StoredTensor:
     dtype, shape = entry["dtype"], tuple(int(n) for n in entry["shape"])
     begin, end = (int(offset) for offset in entry["data_offsets"])
-    if dtype not in _STORAGE:
-        raise ModelError(f"{where}: {name} is {dtype}, and only F32, F16 and BF16 can be imported")
-    if begin < 0 or end - begin != math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize:
-        raise ValueError(f"the size of {name} does not fit its shape")
-    return StoredTensor(path, start + begin, dtype, shape)
+    tensor = StoredTensor(path, start + begin, dtype, shape)
+    if tensor.is_readable:  # others may be buffers that nothing reads
+        size = math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize
+        if begin < 0 or end - begin != size:
+            raise ValueError(f"the size of {name} does not fit its shape")
+    return tensor
 
 
 def _require_size(size: int, needed: int, where: str) -> None:

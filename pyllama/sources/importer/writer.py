@@ -30,6 +30,7 @@ _VALUE_TYPES: dict[type, GGUFValueType] = {
     np.int32: GGUFValueType.INT32,
     float: GGUFValueType.FLOAT32,
     str: GGUFValueType.STRING,
+    bytes: GGUFValueType.ARRAY,
     list: GGUFValueType.ARRAY,
 }
 _VALUES_AT_ONCE = 1 << 18  # encoding makes several float32 copies of what it is given
@@ -72,7 +73,7 @@ def write_header(
 
 
 def _encoding(tensor: Tensor, kind: str) -> Encoding:
-    if len(tensor.shape) == 1:  # the engine takes norms and biases only as F32
+    if tensor.keep_f32 or len(tensor.shape) == 1:  # the engine takes norms and biases only as F32
         return Encoding.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[Encoding[kind]]
     return Encoding[kind] if tensor.shape[-1] % block_size == 0 else Encoding.F16
@@ -82,7 +83,7 @@ def _encoded(tensor: Tensor, encoding: Encoding) -> Iterator[NDArray[Any]]:
     rows = tensor.read().reshape(-1, tensor.shape[-1])
     step = max(1, _VALUES_AT_ONCE // tensor.shape[-1])
     for start in range(0, len(rows), step):
-        values = to_float32(rows[start : start + step])
+        values = to_float32(np.ascontiguousarray(rows[start : start + step]))
         if not np.isfinite(values).all():
             raise ModelError(f"the checkpoint is damaged: {tensor.name} holds NaN or infinity")
         yield _encode(values, encoding, tensor.name)

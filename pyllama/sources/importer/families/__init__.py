@@ -1,27 +1,27 @@
-"""The architectures that can be imported. Each family turns a config.json into a plan."""
+"""The families that can be imported. Each turns a config.json into a plan."""
 
 from collections.abc import Callable
 
-from pyllama.sources.importer.families import llama, qwen
+from pyllama.sources import architectures
+from pyllama.sources.importer.families import bert, distilbert, gpt2, llama, qwen, roberta, t5
 from pyllama.sources.importer.plan import Plan
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 _PLANNERS: dict[str, Callable[[Settings], Plan]] = {
-    "LlamaForCausalLM": llama.plan,
-    "MistralForCausalLM": llama.plan,
-    "Qwen2ForCausalLM": qwen.plan_qwen2,
-    "Qwen3ForCausalLM": qwen.plan_qwen3,
+    "llama": llama.plan,
+    "qwen2": qwen.plan_qwen2,
+    "qwen3": qwen.plan_qwen3,
+    "gpt2": gpt2.plan,
+    "t5": t5.plan,
+    "bert": bert.plan,
+    "distilbert": distilbert.plan,
+    "roberta": roberta.plan,
 }
 
 
 def plan(config: Settings) -> Plan:
-    stated = config.get("architectures", list, []) or [config.get("model_type", str, "unnamed")]
-    architecture = str(stated[0]).replace("LLaMA", "Llama")
-    if architecture not in _PLANNERS:
-        raise config.error(
-            f"the architecture {architecture} cannot be imported, only {', '.join(_PLANNERS)}. "
-            "Use a GGUF version of this model"
-        )
+    if (architecture := architectures.name(config)) not in architectures.FAMILIES:
+        raise config.error(f"the architecture {architecture} cannot be imported")
     if "quantization_config" in config:
         raise config.error("its weights are already quantized. Use the original or a GGUF version")
-    return _PLANNERS[architecture](config)
+    return _PLANNERS[architectures.FAMILIES[architecture]](config)

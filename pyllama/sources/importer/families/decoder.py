@@ -1,13 +1,11 @@
 """What Llama and its relatives share: a decoder with RMS norms, gated layers and RoPE."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from pyllama.sources.importer.families import rope
+from pyllama.sources.importer.families import parts, rope
 from pyllama.sources.importer.plan import Metadata, Plan, Rule
-from pyllama.sources.importer.settings import Settings
-
-_MOST_LAYERS = 512  # the engine aborts on more
+from pyllama.sources.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,13 @@ class Sizes:
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         sizes = cls(
             tokens=config.count("vocab_size"),
-            layers=config.count("num_hidden_layers"),
+            layers=parts.layer_count(config, "num_hidden_layers"),
             width=width,
             inner=config.count("intermediate_size"),
             heads=heads,
             kv_heads=config.count("num_key_value_heads", heads),
             head=config.count("head_dim", head or width // heads),
         )
-        if sizes.layers > _MOST_LAYERS:
-            raise config.error(f"it has {sizes.layers} layers, and the limit is {_MOST_LAYERS}")
         if sizes.heads % sizes.kv_heads or sizes.head % 2:
             raise config.error("the numbers and size of its attention heads do not fit together")
         return sizes
@@ -41,17 +37,15 @@ class Sizes:
 
 def plan(architecture: str, config: Settings, sizes: Sizes, layer: list[Rule]) -> Plan:
     """Plan a decoder. `layer` holds the rules for one layer, with names relative to it."""
-    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise config.error(f"the activation {activation} cannot be imported, only silu")
+    parts.require(config, "hidden_act", "silu", "swish")
     rope_values, rope_tensors = rope.read(config, sizes.head)
-    values = _hyperparameters(config, sizes) | rope_values
-    metadata = {f"{architecture}.{key}": value for key, value in values.items()}
     return Plan(
-        metadata={"general.architecture": architecture, **metadata},
+        metadata=parts.metadata(architecture, _hyperparameters(config, sizes) | rope_values),
         vocabulary_size=sizes.tokens,
         rules=list(_rules(config, sizes, layer)),
         computed=rope_tensors,
-        unused_suffixes=(".rotary_emb.inv_freq",),
+        rename=_full_name,
+        unused=r".*\.rotary_emb\.inv_freq",
     )
 
 
@@ -75,6 +69,11 @@ def optional_bias(weight: Rule) -> Rule:
     return Rule(source, target, weight.shape[:1], optional=True)
 
 
+def _full_name(name: str) -> str:
+    """A model that was saved for its embeddings has no `model.` around its layers."""
+    return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+
+
 def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
     return {
         "vocab_size": sizes.tokens,
@@ -93,11 +92,7 @@ def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
 def _rules(config: Settings, sizes: Sizes, layer: list[Rule]) -> Iterator[Rule]:
     table = (sizes.tokens, sizes.width)
     yield Rule("model.embed_tokens.weight", "token_embd.weight", table)
-    for n in range(sizes.layers):
-        for rule in layer:
-            yield replace(
-                rule, source=f"model.layers.{n}.{rule.source}", target=f"blk.{n}.{rule.target}"
-            )
+    yield from parts.repeated(layer, sizes.layers, "model.layers")
     yield Rule("model.norm.weight", "output_norm.weight", (sizes.width,))
     is_tied = config.get("tie_word_embeddings", bool, False)
     yield Rule("lm_head.weight", "output.weight", table, optional=is_tied)

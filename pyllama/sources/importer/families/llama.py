@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pyllama.sources.importer.families import decoder
 from pyllama.sources.importer.plan import Plan
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 
 def plan(config: Settings) -> Plan:

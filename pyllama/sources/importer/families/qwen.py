@@ -2,7 +2,7 @@
 
 from pyllama.sources.importer.families import decoder
 from pyllama.sources.importer.plan import Plan, Rule
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 
 def plan_qwen2(config: Settings) -> Plan:

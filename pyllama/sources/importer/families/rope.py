@@ -3,7 +3,7 @@
 import numpy as np
 
 from pyllama.sources.importer.plan import Metadata, Tensor
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
 _YARN_OPTIONS = {

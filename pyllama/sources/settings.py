@@ -27,6 +27,13 @@ def read_text(path: Path, where: str) -> str:
     return text
 
 
+def read_json(path: Path, where: str, **options: Any) -> Any:
+    try:
+        return json.loads(read_text(path, where), **options)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{where} is not valid JSON: {error}") from error
+
+
 @dataclass(frozen=True)
 class Settings:
     """A JSON object. A key that is null counts as absent."""
@@ -36,10 +43,7 @@ class Settings:
 
     @classmethod
     def read(cls, path: Path, where: str) -> "Settings":
-        try:
-            values = json.loads(read_text(path, where))
-        except ValueError as error:
-            raise ModelError(f"{where} is not valid JSON: {error}") from error
+        values = read_json(path, where)
         if not isinstance(values, dict):
             raise ModelError(f"{where} does not hold a JSON object")
         return cls(values, where)

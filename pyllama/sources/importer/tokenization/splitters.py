@@ -6,7 +6,7 @@ that resemble the tokenizer's own description are tried first.
 
 import json
 
-from pyllama.sources.importer.settings import Settings
+from pyllama.sources.settings import Settings
 
 _CONTRACTIONS = "'s|'t|'re"
 _CASED = r"\p{Lu}"

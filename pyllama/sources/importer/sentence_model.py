@@ -1,0 +1,100 @@
+"""What sentence-transformers adds to a checkpoint: pooling, prompts and a limit on length.
+
+Without one of its steps a model would still give embeddings, only wrong ones. So a step that the
+engine cannot take is refused.
+"""
+
+from gguf import PoolingType
+
+from pyllama.errors import ModelError
+from pyllama.sources.importer.checkpoint import Checkpoint
+from pyllama.sources.importer.plan import Metadata
+from pyllama.sources.settings import Settings
+
+_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+_OLD_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+
+
+def metadata(checkpoint: Checkpoint, dense_is_kept: bool = False) -> Metadata:
+    """Our own keys, having checked that every step will be honoured."""
+    known = {"Transformer", "Pooling", "Normalize", *(["Dense"] if dense_is_kept else [])}
+    for kind, module in _modules(checkpoint):
+        if kind not in known:
+            raise module.error(f"the module {kind} cannot be imported, and the model needs it")
+        if kind == "Dense":
+            _require_plain_product(_own_settings(checkpoint, module))
+    pooling(checkpoint)
+    return _prompts(checkpoint) | _limit(checkpoint)
+
+
+def pooling(checkpoint: Checkpoint) -> PoolingType | None:
+    modules = dict(_modules(checkpoint))
+    if "Pooling" not in modules:
+        return None
+    settings = _own_settings(checkpoint, modules["Pooling"])
+    mode = " and ".join(_modes(settings)) or "mean"
+    if mode not in _POOLINGS:
+        raise settings.error(f"{mode} pooling cannot be imported, only {', '.join(_POOLINGS)}")
+    skips_prompts = not settings.get("include_prompt", bool, True) and _prompts(checkpoint)
+    if skips_prompts and mode != "lasttoken":
+        raise settings.error("pooling that leaves out the prompt cannot be imported")
+    return _POOLINGS[mode]
+
+
+def wants_lower_case(checkpoint: Checkpoint) -> bool:
+    return checkpoint.settings("sentence_bert_config.json").get("do_lower_case", bool, False)
+
+
+def _modules(checkpoint: Checkpoint) -> list[tuple[str, Settings]]:
+    """Each step, by its class. One from another package keeps its full name, and so is unknown."""
+    modules = []
+    for module in checkpoint.settings_list("modules.json"):
+        kind = module.get("type", str)
+        is_stock = kind.startswith("sentence_transformers.")
+        modules.append((kind.rpartition(".")[2] if is_stock else kind, module))
+    return modules
+
+
+def _own_settings(checkpoint: Checkpoint, module: Settings) -> Settings:
+    name = f"{module.get('path', str)}/config.json"
+    if name.count("/") > 1 or name.startswith((".", "/")) or not checkpoint.has(name):
+        raise ModelError(f"{checkpoint.label} has no {name}, which its modules.json names")
+    return checkpoint.settings(name)
+
+
+def _require_plain_product(dense: Settings) -> None:
+    activation = dense.get("activation_function", str, "Tanh")
+    if dense.get("bias", bool, True) or not activation.endswith("Identity"):
+        raise dense.error("a Dense module with a bias or an activation cannot be imported")
+
+
+def _modes(settings: Settings) -> list[str]:
+    """Newer versions name the modes, and older ones have a flag for each."""
+    if stated := settings.values.get("pooling_mode"):
+        return [str(mode) for mode in stated] if isinstance(stated, list) else [str(stated)]
+    flags = (key for key, on in settings.values.items() if on and key.startswith("pooling_mode_"))
+    modes = (flag.removeprefix("pooling_mode_") for flag in flags)
+    return [_OLD_MODES.get(mode, mode) for mode in modes]
+
+
+def _prompts(checkpoint: Checkpoint) -> Metadata:
+    settings = checkpoint.settings("config_sentence_transformers.json")
+    prompts, default = settings.section("prompts"), settings.get("default_prompt_name", str, "")
+    found: Metadata = {}
+    for role, names in _PROMPT_NAMES.items():
+        texts = (prompts.get(name, str, "") for name in (*names, default))
+        if text := next(filter(None, texts), None):
+            found[f"pyllama.prompt.{role}"] = text
+    return found
+
+
+def _limit(checkpoint: Checkpoint) -> Metadata:
+    settings = checkpoint.settings("sentence_bert_config.json")
+    if "max_seq_length" in settings:
+        return {"pyllama.max_tokens": settings.count("max_seq_length")}
+    # Newer versions keep it with the tokenizer, whose default is a huge number.
+    limit = checkpoint.settings("tokenizer_config.json").values.get("model_max_length")
+    positions = checkpoint.config.get("max_position_embeddings", int, 0)
+    is_stated = checkpoint.has("modules.json") and type(limit) is int and 0 < limit < positions
+    return {"pyllama.max_tokens": limit} if limit and is_stated else {}

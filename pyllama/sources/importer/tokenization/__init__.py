@@ -1,0 +1,1 @@
+"""The algorithms by which text becomes tokens, each in the form that the engine wants."""
