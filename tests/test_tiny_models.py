@@ -150,10 +150,12 @@ def test_splitting_a_prompt_barely_moves_the_output(load, after_prompt, architec
     assert distance(split, after_prompt(architecture)) < NOISE
 
 
-@pytest.mark.parametrize("kind", ["sliding", "hybrid"])
-def test_both_halves_of_the_memory_matter(load, kind):
-    model, prompt = load(tiny_model(KINDS[kind])), PROMPT[:300]
-    changed = edited(prompt, 20)
+@pytest.mark.parametrize(
+    "architecture", ["gemma2", "gemma3", "gpt-oss", "jamba", "granitehybrid", "falcon-h1", "lfm2"]
+)
+def test_both_halves_of_the_memory_matter(load, architecture):
+    model, prompt = load(tiny_model(architecture)), PROMPT[:300]
+    changed = edited(prompt, 2 if architecture == "lfm2" else 20)  # its state is two tokens long
     with Sequence(model) as mixed, Sequence(model) as donor:
         mixed.read(prompt[:-1])
         donor.read(changed[:-1])

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 from gguf import TokenType
-from tiny import attending, encoders, recurrent
+from tiny import attending, encoders, recurrent, rwkv, wavtokenizer
 from tiny.files import Encoded, encode, new_path, read_fields, write_shards
 from tiny.weights import N_EMBD as N_EMBD
 from tiny.weights import WINDOW as WINDOW
@@ -32,13 +32,28 @@ N_PLACEHOLDER_TOKENS = 256  # the size of the "test" and "none" vocabularies
 
 ARCHITECTURES: dict[str, Callable[[Model], None]] = {
     "llama": attending.llama,
+    "gemma2": attending.gemma2,
     "gemma3": attending.gemma3,
     "gpt2": attending.gpt2,
     "qwen2vl": attending.qwen2vl,
+    "qwen3": attending.qwen3,
+    "arcee": attending.arcee,
+    "dots1": attending.dots1,
+    "glm4moe": attending.glm4moe,
+    "gpt-oss": attending.gpt_oss,
+    "smallthinker": attending.smallthinker,
     "mamba": recurrent.mamba,
+    "mamba2": recurrent.mamba2,
+    "rwkv6": rwkv.rwkv6,
+    "rwkv7": rwkv.rwkv7,
     "jamba": recurrent.jamba,
+    "granitehybrid": recurrent.granitehybrid,
+    "falcon-h1": recurrent.falcon_h1,
+    "lfm2": recurrent.lfm2,
     "bert": encoders.bert,
+    "neo-bert": encoders.neo_bert,
     "t5": encoders.t5,
+    "wavtokenizer-dec": wavtokenizer.decoder,
 }
 
 

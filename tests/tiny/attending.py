@@ -1,17 +1,19 @@
 """Generators whose only memory is attention's."""
 
+from gguf import ExpertGatingFuncType
+
 from tiny import layers
-from tiny.weights import HEAD_SIZE, N_EMBD, WINDOW, Model
+from tiny.weights import HEAD_SIZE, N_EMBD, N_FF, N_HEAD, WINDOW, Model
+
+SMALLTHINKER_WINDOW = 4096
 
 
 def llama(model: Model) -> None:
-    # With no window or state to favour recent tokens, one token in a thousand shows only if
-    # attention outweighs the embedding. Strong feed-forward layers then keep the output varied.
-    model.tensors["token_embd.weight"] /= 4
+    _favour_the_context(model)
     for layer in model.layers(4):
         model.norm(f"{layer}.attn_norm")
         layers.attention(model, f"{layer}.attn")
-        layers.gated_feed_forward(model, layer, gain=4.0)
+        layers.gated_feed_forward(model, layer, gain=4.0)  # which keeps the output varied
     layers.output(model)
 
 
@@ -20,10 +22,7 @@ def gemma3(model: Model) -> None:
     model.tensors["token_embd.weight"] /= N_EMBD**0.5  # the engine multiplies by this
     for layer in model.layers(4):
         model.norm(f"{layer}.attn_norm")
-        layers.attention(model, f"{layer}.attn")
-        # These norms undo the gains of the matrices before them, so they carry the gains.
-        model.norm(f"{layer}.attn_q_norm", HEAD_SIZE, gain=layers.QUERY_GAIN)
-        model.norm(f"{layer}.attn_k_norm", HEAD_SIZE)
+        layers.normed_attention(model, layer)
         model.norm(f"{layer}.post_attention_norm", gain=0.7)
         layers.gated_feed_forward(model, layer)
         model.norm(f"{layer}.post_ffw_norm", gain=layers.GELU_GAIN)
@@ -44,3 +43,89 @@ def gpt2(model: Model) -> None:
 def qwen2vl(model: Model) -> None:
     model.set("rope.", dimension_sections=[4, 6, 6, 0])  # pairs turned by time, row and column
     llama(model)
+
+
+def gemma2(model: Model) -> None:
+    model.set("attention.", sliding_window=WINDOW)
+    model.tensors["token_embd.weight"] /= N_EMBD**0.5  # the engine multiplies by this
+    for layer in model.layers(4):
+        model.norm(f"{layer}.attn_norm")
+        layers.attention(model, f"{layer}.attn")
+        model.norm(f"{layer}.post_attention_norm", gain=0.7)
+        layers.gated_feed_forward(model, layer)
+        model.norm(f"{layer}.post_ffw_norm", gain=layers.GELU_GAIN / 4)
+    # Its output is always tied to the embedding. Mixed signs stop a token from predicting itself.
+    model.random("output_norm.weight", N_EMBD, std=layers.LOGIT_SPREAD)
+
+
+def qwen3(model: Model) -> None:
+    _favour_the_context(model)
+    for layer in model.layers(3):
+        model.norm(f"{layer}.attn_norm")
+        layers.normed_attention(model, layer)
+        layers.gated_feed_forward(model, layer)
+    layers.output(model)
+
+
+def arcee(model: Model) -> None:
+    _favour_the_context(model)
+    for layer in model.layers(3):
+        model.norm(f"{layer}.attn_norm")
+        layers.attention(model, f"{layer}.attn")
+        model.norm(f"{layer}.ffn_norm")
+        model.linear(f"{layer}.ffn_up", N_EMBD, N_FF)
+        model.linear(f"{layer}.ffn_down", N_FF, N_EMBD)
+    layers.output(model)
+
+
+def dots1(model: Model, feed_forward_norm: str = "ffn_norm") -> None:
+    _favour_the_context(model)
+    model.set(
+        "", leading_dense_block_count=1, expert_gating_func=ExpertGatingFuncType.SIGMOID.value
+    )
+    for index, layer in enumerate(model.layers(3)):
+        model.norm(f"{layer}.attn_norm")
+        layers.normed_attention(model, layer)
+        if index == 0:
+            layers.gated_feed_forward(model, layer, norm=feed_forward_norm)
+        else:
+            model.norm(f"{layer}.{feed_forward_norm}")
+            layers.experts(model, layer, shared=True)
+            model.random(f"{layer}.exp_probs_b.bias", layers.N_EXPERTS, std=0.02)
+    layers.output(model)
+
+
+def glm4moe(model: Model) -> None:
+    model.set("rope.", dimension_count=HEAD_SIZE // 2)  # positions turn half of each head
+    dots1(model, feed_forward_norm="post_attention_norm")
+
+
+def gpt_oss(model: Model) -> None:
+    model.set("attention.", sliding_window=WINDOW)
+    for layer in model.layers(4):
+        model.norm(f"{layer}.attn_norm")
+        layers.attention(model, f"{layer}.attn")
+        model.random(f"{layer}.attn_output.bias", N_EMBD, std=0.02)
+        model.random(f"{layer}.attn_sinks.weight", N_HEAD)
+        model.norm(f"{layer}.post_attention_norm")
+        layers.experts(model, layer, bias=True)
+    layers.output(model)
+
+
+def smallthinker(model: Model) -> None:
+    _favour_the_context(model)
+    # The engine gives it this window whatever the file says, in all layers but the first of four.
+    model.set("attention.", sliding_window=SMALLTHINKER_WINDOW)
+    model.set("", expert_gating_func=ExpertGatingFuncType.SOFTMAX.value)
+    for layer in model.layers(2):
+        model.norm(f"{layer}.attn_norm")
+        layers.attention(model, f"{layer}.attn")
+        model.norm(f"{layer}.ffn_norm")
+        layers.experts(model, layer)
+    layers.output(model)
+
+
+def _favour_the_context(model: Model) -> None:
+    # With no small window or state to favour recent tokens, one token in a thousand shows only if
+    # attention outweighs the embedding.
+    model.tensors["token_embd.weight"] /= 4

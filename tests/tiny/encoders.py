@@ -1,7 +1,7 @@
 """Models that read their whole input at once."""
 
 from tiny import layers
-from tiny.weights import HEAD_SIZE, N_EMBD, N_HEAD, Model
+from tiny.weights import HEAD_SIZE, N_EMBD, N_FF, N_HEAD, Model
 
 
 def bert(model: Model) -> None:
@@ -32,3 +32,16 @@ def t5(model: Model) -> None:
             layers.gated_feed_forward(model, layer, gain=layers.GELU_GAIN)
     model.norm("enc.output_norm")
     layers.output(model, "dec.output_norm")
+
+
+def neo_bert(model: Model) -> None:
+    model.set("", pooling_type=2)  # the first token
+    model.set("attention.", causal=False)
+    for layer in model.layers(2):
+        model.norm(f"{layer}.attn_norm")
+        model.linear(f"{layer}.attn_qkv", N_EMBD, 3 * N_EMBD)
+        model.linear(f"{layer}.attn_output", N_EMBD, N_EMBD, gain=layers.ATTENTION_GAIN)
+        model.norm(f"{layer}.ffn_norm")
+        model.linear(f"{layer}.ffn_up", N_EMBD, 2 * N_FF)  # with its gate
+        model.linear(f"{layer}.ffn_down", N_FF, N_EMBD)
+    model.norm("enc.output_norm")
