@@ -25,7 +25,10 @@ from pyllama.errors import (
 )
 from pyllama.runtime.options import GenerationOptions
 from pyllama.sources.model import Model, ModelInfo, inspect
+from pyllama.tasks.classifier import Classifier
+from pyllama.tasks.embedder import Embedder
 from pyllama.tasks.llm import LLM
+from pyllama.tasks.reranker import Ranked, Reranker
 from pyllama.tasks.results import Chunk, Logprob, Reply, Score, Status, Timings, Usage
 from pyllama.tasks.stream import Stream
 
@@ -36,10 +39,12 @@ __all__ = [
     "BackendError",
     "Batch",
     "Chunk",
+    "Classifier",
     "ClosedError",
     "Context",
     "ContextFullError",
     "Device",
+    "Embedder",
     "EngineError",
     "Error",
     "GenerationOptions",
@@ -50,8 +55,10 @@ __all__ = [
     "ModelError",
     "ModelInfo",
     "Prompt",
+    "Ranked",
     "Raw",
     "Reply",
+    "Reranker",
     "Sampler",
     "Score",
     "State",

@@ -1,0 +1,1 @@
+"""What Embedder, Reranker and Classifier share."""
