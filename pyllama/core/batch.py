@@ -67,7 +67,7 @@ class Batch(Resource):
         wanted = f"finite numbers, in rows of {width}"
         try:
             with np.errstate(over="ignore"):
-                matrix = np.array(embeddings, np.float32, order="C", ndmin=2)
+                matrix = np.array(embeddings, ndmin=2).astype(np.float32, "C", "same_kind")
         except (TypeError, ValueError, OverflowError):
             raise _checks.invalid("embeddings", wanted, embeddings) from None
         if matrix.shape[1:] != (width,):

@@ -1,17 +1,16 @@
 """A context: the memory and the threads with which a model reads sequences."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 from pyllama import _checks
 from pyllama.capi import _native, lib
-from pyllama.core import context_params, engine, footprint, threads
+from pyllama.core import context_params, engine, footprint, micro_batches, snapshots, threads
 from pyllama.core.batch import Batch, Run, fill, positions
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
-from pyllama.core.history import History
-from pyllama.core.memory import WHOLE, Memory
+from pyllama.core.memory import Memory
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ContextOptions
 from pyllama.core.outputs import Outputs
@@ -21,7 +20,6 @@ from pyllama.errors import (
     ContextFullError,
     EngineError,
     InvalidArgumentError,
-    StateError,
     UnsupportedError,
 )
 
@@ -29,7 +27,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _DONE, _FULL, _ABORTED, _INVALID, _OUT_OF_MEMORY = 0, 1, 2, -1, -2
-_SHAPES_MEMORY = ("cache_type", "flash_attention", "rope", "yarn", "causal")
 
 
 class Context(Resource):
@@ -56,14 +53,14 @@ class Context(Resource):
         cache_tokens: int | None = None,
         **settings: "Unpack[ContextOptions]",
     ) -> None:
-        self._settings = _checks.checked(
+        checked = _checks.checked(
             settings, ContextOptions, beside=["n_ctx", "n_seq", "cache_tokens"]
         )
         self.model = _checks.instance("model", model, ModelFile, "a Model")
         if model._settings.get("vocab_only"):
             raise UnsupportedError("this model was loaded with vocab_only=True, and has no weights")
         self.n_ctx, self.n_seq, pool = context_params.sizes(model, n_ctx, n_seq, cache_tokens)
-        params = context_params.build(self.n_seq, pool, self._settings)
+        params = context_params.build(model, self.n_seq, pool, checked)
         with model._handle.lock:
             self._handle = _open(model, params)
             self._read_back(params)
@@ -73,6 +70,7 @@ class Context(Resource):
         self.cache_tokens = lib.llama_n_ctx(context)
         self.n_batch, self.n_ubatch = lib.llama_n_batch(context), lib.llama_n_ubatch(context)
         self.threads = params.n_threads
+        self._layout = context_params.layout(params)
         self._address = engine.address(context)
         self._n_embd_input = lib.llama_model_n_embd_inp(model)
         self._has_encoder = lib.llama_model_has_encoder(model)
@@ -95,10 +93,11 @@ class Context(Resource):
         self._gives_logits = not self._pools and (
             self.memory.kind != "none" or lib.llama_model_is_diffusion(model)
         )
+        self._pools_one_batch = self._pools and pooling != lib.LLAMA_POOLING_TYPE_LAST
         self._needs_one_pass = (
             self.memory.kind == "none"
             or not lib.llama_get_causal_attn(context)
-            or (self._pools and pooling != lib.LLAMA_POOLING_TYPE_LAST)
+            or self._pools_one_batch
         )
 
     def decode(self, batch: Batch) -> None:
@@ -138,72 +137,12 @@ class Context(Resource):
     def save(self, seq: int = 0) -> State:
         """A snapshot of a sequence, which any context of this model can restore."""
         with self._handle.lock:
-            history = self.memory._histories[seq := self._stored_seq(seq)]
-            length = self.memory._end(seq)
-            replayable = history.tokens is not None and len(history.tokens) == length
-            return State(
-                tokens=history.tokens if replayable and not self._has_encoder else None,
-                logits=history.last_logits(self._outputs.logits),
-                blob=self.memory._read(seq, WHOLE),
-                length=length,
-                stacked_cells=history.stacked_cells,
-                fingerprints=self._fingerprints(),
-            )
+            return snapshots.save(self, seq)
 
     def restore(self, state: State, seq: int = 0) -> None:
         """Replace a sequence with a snapshot. `logits(-1)` is then the row after its last token."""
-        _checks.instance("state", state, State, "a State")
         with self._handle.lock:
-            seq = self._stored_seq(seq)
-            vocabulary, layout = self._fingerprints()
-            if state._fingerprints[0] != vocabulary:
-                raise StateError("this state is from a model of another architecture or vocabulary")
-            usable = state._fingerprints[1] == layout
-            if not usable and state.tokens is None:
-                raise StateError(
-                    "this state needs other weights or cache settings, and has no tokens to replay"
-                )
-            self._require_positions(seq, len(state))
-            self._before_new_outputs(())
-            self._outputs.clear()
-            self.memory._erase(seq)
-            if usable and self.memory._write(seq, state._blob, WHOLE):
-                tokens = None if state.tokens is None else list(state.tokens)
-                self.memory._histories[seq] = History(tokens, state._logits, False, state._stacked)
-                if state._logits is not None:
-                    self._outputs.logits.reset([0], {0: state._logits})
-            elif state.tokens is None:
-                raise self._pool_is_full(len(state))
-            else:
-                self._replay(_checks.token_ids("tokens", state.tokens, len(self.model.vocab)), seq)
-
-    def _replay(self, tokens: list[int], seq: int) -> None:
-        with Batch(self) as batch:
-            try:
-                for start in range(0, len(tokens), self.n_ubatch):
-                    batch.clear()
-                    batch.add(tokens[start : start + self.n_ubatch], seq)
-                    self.decode(batch)
-            except BaseException:
-                self.memory._erase(seq)
-                raise
-
-    def _stored_seq(self, seq: int) -> int:
-        if self.memory.kind == "none":
-            raise UnsupportedError("this model keeps no memory, so there is no state")
-        return self.memory._seq(seq)
-
-    def _fingerprints(self) -> tuple[str, str]:
-        """What decides whether a state opens, and whether its blob can be used."""
-        model = self.model
-        shape = sorted(
-            item for item in self._settings.items() if item[0].startswith(_SHAPES_MEMORY)
-        )
-        layout = f"{model._weights_digest} {engine.version()} {shape}"
-        return (
-            f"{model.architecture}:{model.vocab._digest}",
-            hashlib.sha256(layout.encode()).hexdigest(),
-        )
+            snapshots.restore(self, _checks.instance("state", state, State, "a State"), seq)
 
     def _run_batch(self, batch: Batch, *, encode: bool) -> None:
         if _checks.instance("batch", batch, Batch, "a Batch")._context is not self:
@@ -211,7 +150,11 @@ class Context(Resource):
         with self._handle.lock, batch._handle.lock:
             _ = self.handle
             self._check_runs(batch._runs, encode=encode)
-            self._process(batch._handle.pointer, batch._runs, encode=encode)
+            if self.memory._window and len(batch) > self.n_ubatch:
+                self._place(batch._runs)
+                micro_batches.read(self, batch._handle.pointer, batch._runs)
+            else:
+                self._process(batch._handle.pointer, batch._runs, encode=encode)
 
     def _check_runs(self, runs: list[Run], *, encode: bool) -> None:
         if not runs:
@@ -219,7 +162,14 @@ class Context(Resource):
         attends_to_encoder = self._has_encoder and self.memory.kind != "none" and not encode
         if attends_to_encoder and (missing := {run.seq for run in runs} - self._encoded):
             raise InvalidArgumentError(f"sequence {min(missing)} needs `encode` before `decode`")
+        if self._pools_one_batch and not encode and any(self.memory._end(r.seq) for r in runs):
+            raise UnsupportedError(
+                "this pooling sees one batch only: remove a sequence before reading it again"
+            )
         count = sum(len(run.entries) for run in runs)
+        if self._gives_logits:
+            rows = count if self._embeds else sum(run.outputs for run in runs)
+            footprint.require_room_for_logits(rows, len(self.model.vocab))
         if (encode or self._needs_one_pass) and count > self.n_ubatch:
             for run in runs:
                 self._require_positions(run.seq, len(run.entries))
@@ -234,21 +184,25 @@ class Context(Resource):
         encode: bool = False,
         flags: Sequence[_native.Flag] = (),
     ) -> bool:
-        """Run one step. False if it stopped because every one of `flags` was set."""
-        starts = positions(runs, (lambda seq: 0) if encode else self.memory._end)
-        for run, start in zip(runs, starts, strict=True):
-            self._require_positions(run.seq, start + len(run.entries))
+        """Run one step. False if it stopped because every one of `flags` was set.
+
+        With a sliding window, a step must not exceed `n_ubatch`: see `micro_batches`.
+        """
+        starts = self._place(runs, encode=encode)
         fill(batch, runs, starts)
-        self._before_new_outputs([run.seq for run in runs])
+        self._before_new_outputs({run.seq for run in runs})
         if encode:
             self.memory.clear()
             self._encoded = set()
 
         kind = lib.LLAMA_PROCESS_TYPE_ENCODE if encode else lib.LLAMA_PROCESS_TYPE_DECODE
-        status = None
+        arguments = (self._address, engine.address(batch), kind, flags)
+        returned: list[int] = []
         try:
-            status = _native.process(self._address, engine.address(batch), kind, flags)
+            # Ctrl-C arrives just as the call returns, and would split it from a plain assignment.
+            returned.extend(starmap(_native.process, [arguments]))
         finally:
+            status = returned[0] if returned else None
             if status == _DONE:
                 self._record(runs, starts, encoded=encode)
             elif status not in (_FULL, _INVALID):
@@ -257,7 +211,14 @@ class Context(Resource):
             return status == _DONE
         raise self._failure(status, sum(len(run.entries) for run in runs))
 
-    def _before_new_outputs(self, continued: Sequence[int]) -> None:
+    def _place(self, runs: list[Run], *, encode: bool = False) -> list[int]:
+        """The position at which each run starts."""
+        starts = positions(runs, (lambda seq: 0) if encode else self.memory._end)
+        for run, start in zip(runs, starts, strict=True):
+            self._require_positions(run.seq, start + len(run.entries))
+        return starts
+
+    def _before_new_outputs(self, continued: Collection[int]) -> None:
         """A sequence that sits this step out keeps its last row, for `save`."""
         for seq, history in enumerate(self.memory._histories):
             if type(history.logits) is int and seq not in continued:

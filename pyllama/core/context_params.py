@@ -7,14 +7,16 @@ from pyllama import _checks
 from pyllama.capi import lib
 from pyllama.core import options, threads
 from pyllama.core.engine import Pointer
+from pyllama.core.memory import PADDING
 from pyllama.core.model import ModelFile
-from pyllama.errors import InvalidArgumentError
+from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 MAX_TOKENS = 2**30
 MAX_SEQUENCES = lib.llama_max_parallel_sequences()
 _DEFAULT_N_CTX = 8192
 _DEFAULT_N_BATCH = 32768
-_PADDING = 256  # the engine rounds its cache up to this
+_SHAPES_MEMORY = ("type_", "flash_attn_type", "attention_type", "rope_", "yarn_")
+_RANKING_HEADS = {"cls.weight", "cls.output.weight"}
 
 
 def sizes(
@@ -28,24 +30,47 @@ def sizes(
     return n_ctx, n_seq, _checks.integer("cache_tokens", pool, n_ctx, MAX_TOKENS)
 
 
-def build(n_seq: int, pool: int, settings: Mapping[str, Any]) -> Pointer:
+def build(model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]) -> Pointer:
     params = lib.llama_context_default_params()
-    params.n_ctx = -(-pool // _PADDING) * _PADDING
+    params.n_ctx = _round_up(pool, PADDING)
     params.n_seq_max = n_seq
     params.n_batch = max(min(params.n_ctx, _DEFAULT_N_BATCH), settings.get("n_ubatch", 0))
     # With one pool, copies share cells at once. Separate ones copy late, and abort on a part.
     params.kv_unified = True
+    params.embeddings = "pooling" in settings
     options.assign(params, options.ContextOptions, settings)
     params.n_batch = min(params.n_batch, params.n_ctx)
     params.n_ubatch = min(params.n_ubatch, params.n_batch)
     params.n_threads = threads.count(settings.get("threads"))
     params.n_threads_batch = threads.count(settings.get("threads_batch", params.n_threads))
+    _check(model, params)
+    if params.embeddings:  # setting up a mean aborts unless the sequences divide a micro-batch
+        params.n_ubatch = _round_up(params.n_ubatch, n_seq)
+        params.n_batch = max(params.n_batch, params.n_ubatch)
+        params.n_ctx = max(params.n_ctx, _round_up(params.n_ubatch, PADDING))
+    return params
 
-    if n_seq > params.n_ubatch:
+
+def layout(params: Pointer) -> str:
+    """The parameters that decide what the memory holds for given tokens."""
+    names = (name for name in dir(params) if name.startswith(_SHAPES_MEMORY))
+    return " ".join(f"{name}={getattr(params, name)}" for name in names)
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _check(model: ModelFile, params: Pointer) -> None:
+    if (n_seq := params.n_seq_max) > params.n_ubatch:
         raise InvalidArgumentError(
             f"{n_seq} sequences need n_batch and n_ubatch of at least {n_seq}, not {params.n_ubatch}"
         )
     no_flash = params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
     if no_flash and lib.ggml_blck_size(params.type_v) > 1:
         raise InvalidArgumentError("a quantized V cache needs flash attention")
-    return params
+    if params.pooling_type > lib.LLAMA_POOLING_TYPE_NONE and not params.embeddings:
+        raise InvalidArgumentError("pooling needs embeddings=True")
+    ranks = params.pooling_type == lib.LLAMA_POOLING_TYPE_RANK
+    if ranks and _RANKING_HEADS.isdisjoint(model._header.tensors):
+        raise UnsupportedError("pooling='rank' needs a model with a classification head")

@@ -1,7 +1,7 @@
 """Refuses a context that cannot fit in memory, before the system has to kill the process for it."""
 
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine
+from pyllama.core import engine, machine
 from pyllama.core.engine import Pointer
 from pyllama.core.model import ModelFile
 from pyllama.errors import BackendError
@@ -9,17 +9,25 @@ from pyllama.errors import BackendError
 # Even a trial context allocates a record for each token, so larger ones are extrapolated.
 _LARGEST_TRIAL = 2**17
 _RECORD_BYTES = 64
+_NOT_WORTH_ASKING = 2**28
 
 
 def require_room(model: ModelFile, params: Pointer) -> None:
-    import psutil  # slow to import
-
-    free = psutil.virtual_memory().available
+    free = machine.free_memory()
     # Measuring loads the vocabulary again, so it is skipped when there is plainly room.
     if _generous_estimate(model, params) > free and (needed := _measure(model, params)) > free:
         raise BackendError(
             f"a context of {params.n_ctx:,} tokens needs {needed / 2**30:,.1f} GiB of memory, and "
             f"{free / 2**30:,.1f} GiB is free. Lower n_ctx or cache_tokens, or set cache_type='q8_0'."
+        )
+
+
+def require_room_for_logits(rows: int, n_vocab: int) -> None:
+    needed = 4 * rows * n_vocab
+    if needed > _NOT_WORTH_ASKING and needed > (free := machine.free_memory()):
+        raise BackendError(
+            f"{rows:,} rows of logits need {needed / 2**30:,.1f} GiB of memory, and "
+            f"{free / 2**30:,.1f} GiB is free. Ask for fewer outputs in one batch."
         )
 
 

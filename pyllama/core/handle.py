@@ -7,10 +7,12 @@ Ctrl-C cannot split.
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 from pyllama.core.engine import Pointer
@@ -18,6 +20,8 @@ from pyllama.errors import ClosedError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_AT_EXIT = ", because Python is exiting"
 
 
 class Handle:
@@ -39,21 +43,19 @@ class Handle:
     ) -> None:
         self._parent = parent  # pins it
         self._shared = shared
-        above = parent._block if parent else None
+        above = parent._block if parent else _process
         self._block: _Block = _Block(name, pointer, free, above, needs_threads)
-        weakref.finalize(self, self._block.release)
+        weakref.finalize(self, self._block.release).atexit = False
 
     @property
     def lock(self) -> threading.RLock:
-        key = threading.get_ident() if self._shared else 0
-        locks = self._block.locks
-        return locks.get(key) or locks.setdefault(key, threading.RLock())
+        return self._block.lock(threading.get_ident() if self._shared else 0)
 
     @property
     def pointer(self) -> Pointer:
         """Valid for as long as `lock` is held."""
         if self._block.closed:
-            raise ClosedError(self._block.closed)
+            self._block.refuse()
         return self._block.pointer
 
     @property
@@ -83,8 +85,16 @@ class _Block:
         self.locks: dict[int, threading.RLock] = {}
         self.closing = threading.RLock()
         self.children: set[_Block] = set()
-        self.siblings = parent.children if parent else _roots
+        self.siblings: set[_Block] = parent.children if parent else set()
         self.siblings.add(self)
+
+    def lock(self, key: int) -> threading.RLock:
+        return self.locks.get(key) or self.locks.setdefault(key, threading.RLock())
+
+    def refuse(self) -> NoReturn:
+        if self.closed.endswith(_AT_EXIT) and threading.current_thread().daemon:
+            raise SystemExit  # Python is about to stop this thread, and a traceback would be noise
+        raise ClosedError(self.closed)
 
     def release(self, cause: str = "") -> None:
         """Free the pointer, unless this thread is itself inside a call that uses it."""
@@ -117,16 +127,20 @@ class _Block:
             child.after_fork(lost)
 
 
-_roots: set[_Block] = set()
-
-
-def _after_fork() -> None:
-    for block in list(_roots):
-        block.after_fork()
-
-
+_process = _Block("engine", None, lambda pointer: None, None, needs_threads=False)
+# A daemon thread that is still in the engine when its libraries shut down would crash the process.
+atexit.register(_process.release, _AT_EXIT)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_process.after_fork)
+
+
+@contextmanager
+def delaying_exit() -> Iterator[None]:
+    """For calls into the engine that no handle covers yet."""
+    with _process.lock(threading.get_ident()):
+        if _process.closed and threading.current_thread().daemon:
+            _process.refuse()
+        yield
 
 
 class Closeable:

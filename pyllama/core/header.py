@@ -17,6 +17,8 @@ from pyllama.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _SAMPLE_BYTES = 1024
+_MAX_LAYERS = 512
+_ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 
 # An entry for each token: Vocab serves these, without a Python object for every one.
 _VOCABULARY_TABLES = frozenset(
@@ -65,6 +67,16 @@ class Header:
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
+
+    def fault(self) -> str | None:
+        """A value at which the engine would abort the process, whatever the architecture."""
+        layers = self.metadata.get(f"{self.architecture}.block_count", 1)
+        scaling = self.metadata.get(f"{self.architecture}.rope.scaling.type", "none")
+        if layers not in range(1, _MAX_LAYERS + 1):
+            return f"its block_count is {layers!r}, and the engine takes 1 to {_MAX_LAYERS}"
+        if scaling not in _ROPE_SCALINGS:
+            return f"its rope.scaling.type is {scaling!r}, not one of {', '.join(_ROPE_SCALINGS)}"
+        return None
 
     def sample_weights(self) -> str:
         """A digest of the middle of every tensor: tells weights apart without reading them all."""

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyllama.core.engine import Floats
 from pyllama.core.outputs import Rows
+
+Positions = NDArray[np.int64]
+UNEDITED: Positions = np.empty(0, np.int64)
 
 
 @dataclass
@@ -12,9 +18,9 @@ class History:
     """None once reading tokens again would not rebuild the sequence."""
     logits: Floats | int | None = None
     """The row after the last token, or its index while the engine still has it."""
+    edited: Positions = field(default_factory=lambda: UNEDITED)
+    """Its positions, in order, when an edit last left gaps or repeats. Later ones follow on."""
     shares_cells: bool = False
-    stacked_cells: int = 0
-    """At most this many cells have the same position as another."""
 
     def last_logits(self, rows: Rows) -> Floats | None:
         if isinstance(self.logits, int):
@@ -32,3 +38,13 @@ class History:
         if self.tokens is not None:
             del self.tokens[end:]
         self.logits = None
+        self.edited = self.edited[: self.edited.searchsorted(end)]
+
+    def edit(self, positions: Positions) -> None:
+        self.tokens = None
+        self.edited = np.sort(positions)
+
+    def positions(self, end: int) -> Positions:
+        """One for each token, in order, even if a sliding window has dropped it."""
+        follows_on = self.edited[-1] + 1 if len(self.edited) else 0
+        return np.concatenate([self.edited, np.arange(follows_on, end)])

@@ -1,8 +1,7 @@
 """A context's memory of its sequences. This is the one place where its kinds differ."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from pyllama.capi import _native, ffi, lib
 from pyllama.core import engine
 from pyllama.core.engine import Pointer
 from pyllama.core.handle import Handle
-from pyllama.core.history import History
+from pyllama.core.history import History, Positions
 from pyllama.core.outputs import Outputs
 from pyllama.errors import ContextFullError, EngineError, InvalidArgumentError, UnsupportedError
 
@@ -22,6 +21,15 @@ Blob = NDArray[np.uint8]
 WHOLE = lib.LLAMA_STATE_SEQ_FLAGS_NONE
 PERISHABLE = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 """The part that later tokens overwrite: a recurrent state, a sliding window."""
+PADDING = 256
+"""The engine rounds the size of a cache up to this."""
+
+
+class Checkpoint(NamedTuple):
+    """What a sequence would have to get back, to rewind to `position`."""
+
+    position: int
+    blob: Blob
 
 
 class Memory:
@@ -39,8 +47,10 @@ class Memory:
         self._pointer = lib.llama_get_memory(context.pointer)
         self._cells = lib.llama_n_ctx(context.pointer)
         self._window = lib.llama_model_n_swa(model)
-        self._window_is_tight = self._window > 0 and not swa_full
         self._histories = [History() for _ in range(lib.llama_n_seq_max(context.pointer))]
+        window_cells = self._window * len(self._histories) + lib.llama_n_ubatch(context.pointer)
+        window_is_smaller = window_cells <= self._cells - PADDING
+        self._window_is_tight = self._window > 0 and window_is_smaller and not swa_full
         self.kind = _kind_of(model) if self._pointer else "none"
         self._has_state = self.kind in ("recurrent", "hybrid")
         self._movable = movable and not self._has_state and self.kind != "none"
@@ -65,58 +75,44 @@ class Memory:
 
     def rewind_limit(self, seq: int) -> int:
         """The lowest `start`, other than 0, from which the end of a sequence can be removed."""
-        span = self.span(seq)
-        if self._has_state:
-            return span.stop
-        if self._window and span.start:
-            return min(span.start + self._window - 1, span.stop)
-        return 0
+        with self._context.lock:
+            span = self.span(seq := self._seq(seq))
+            if self._has_state:
+                return span.stop
+            if not (self._window and span.start):
+                return 0
+            positions = self._positions(seq)
+            if not (dropped := positions.searchsorted(span.start)):
+                return 0
+            last = max(positions.searchsorted(positions[dropped - 1] + self._window - 1), dropped)
+            return int(positions[last]) + 1 if last < len(positions) else span.stop
 
     def remove(self, seq: int, start: int = 0, stop: int | None = None) -> None:
+        """Forget a range. Later positions stay where they are."""
         with self._context.lock:
             start, stop, end = self._range(seq := self._seq(seq), start, stop)
             if start == 0 and stop == end:
                 self._erase(seq)
             elif start < stop:
-                self._require_cut(seq, "remove", start if stop == end else None)
-                if not lib.llama_memory_seq_rm(self.handle, seq, start, stop):
-                    raise UnsupportedError("this model cannot remove part of a sequence")
-                if stop == end:
-                    self._histories[seq].cut(start)
-                else:
-                    self._histories[seq].tokens = None
-                self._erase_if_empty(seq)
+                self._remove_part(seq, start, stop, end)
 
     def copy(self, source: int, target: int, start: int = 0, stop: int | None = None) -> None:
         """Replace `target` with all or part of `source`. They share cells where the kind allows."""
         with self._context.lock:
             source, target = self._seq(source, "source"), self._seq(target, "target")
             start, stop, end = self._range(source, start, stop)
-            if 0 < stop - start < end:
-                self._require_cut(source, "copy", stop if stop < end else None)
             if source == target:
                 if stop - start < end:
                     raise InvalidArgumentError("part of a sequence cannot be copied onto itself")
-                return
-            self._erase(target)
-            if start == stop:
-                return
-            bounds = (start, stop) if stop - start < end else (-1, -1)
-            lib.llama_memory_seq_cp(self.handle, source, target, *bounds)
-            history = self._histories[source]
-            history.shares_cells = True
-            self._histories[target] = replace(
-                history,
-                tokens=history.tokens[:stop] if history.tokens and start == 0 else None,
-                logits=history.logits if stop == end else None,
-            )
-            if self._window_is_tight:  # shared cells are never recycled, and would fill it
-                self._unshare(target, PERISHABLE)
-            self._erase_if_empty(target)
+            elif start == stop:
+                self._erase(target)
+            else:
+                self._copy(source, target, start, stop, end)
 
     def keep(self, seq: int) -> None:
         """Remove every other sequence."""
         with self._context.lock:
+            _ = self.handle
             for other in set(range(len(self._histories))) - {self._seq(seq)}:
                 self._erase(other)
 
@@ -131,15 +127,14 @@ class Memory:
         with self._context.lock:
             start, stop, _ = self._range(seq := self._seq(seq), start, stop)
             self._require_movable()
-            lowest = start if self._window else max(start, self.span(seq).start)
-            if delta == 0 or lowest >= stop:
-                return
-            if lowest + delta < 0 or stop + delta > self._n_ctx:
+            positions = self._positions(seq)
+            moved = positions + delta * _within(positions, start, stop)
+            if len(moved) and not 0 <= moved.min() <= moved.max() < self._n_ctx:
                 raise InvalidArgumentError(
-                    f"shifting positions {lowest} to {stop - 1} by {delta} would leave the "
-                    f"context's 0 to {self._n_ctx - 1}"
+                    f"a shift by {delta} would put sequence {seq} at positions {moved.min()} to "
+                    f"{moved.max()}, and the context has 0 to {self._n_ctx - 1}"
                 )
-            self._move(seq, lib.llama_memory_seq_add, start, stop, delta)
+            self._move(seq, moved, [(start, stop, delta)])
 
     def divide(self, seq: int, divisor: int, start: int = 0, stop: int | None = None) -> None:
         """Divide the positions in a range, rounding down."""
@@ -147,14 +142,20 @@ class Memory:
         with self._context.lock:
             start, stop, _ = self._range(seq := self._seq(seq), start, stop)
             self._require_movable()
-            if divisor > 1 and start < stop:
-                self._move(seq, lib.llama_memory_seq_div, start, stop, divisor)
+            positions = self._positions(seq)
+            inside = _within(positions, start, stop)
+            # The engine's own division turns the keys the wrong way, so each position is shifted.
+            shifts = ((p, p + 1, p // divisor - p) for p in np.unique(positions[inside]).tolist())
+            self._move(seq, np.where(inside, positions // divisor, positions), shifts)
 
     def _seq(self, seq: int, name: str = "seq") -> int:
         return _checks.integer(name, seq, 0, len(self._histories) - 1)
 
     def _end(self, seq: int) -> int:
         return lib.llama_memory_seq_pos_max(self.handle, seq) + 1
+
+    def _positions(self, seq: int) -> Positions:
+        return self._histories[seq].positions(self._end(seq))
 
     def _range(self, seq: int, start: int, stop: int | None) -> tuple[int, int, int]:
         """`start` and `stop` clipped to the sequence's end, and that end."""
@@ -167,18 +168,67 @@ class Memory:
         lib.llama_memory_seq_rm(self.handle, seq, -1, -1)
         self._histories[seq] = History()
 
-    def _erase_if_empty(self, seq: int) -> None:
-        """The engine looks only at the window, so cells may remain where it reports none."""
+    def _remove_part(self, seq: int, start: int, stop: int, end: int) -> None:
+        self._require_parts("remove")
+        if stop < end:
+            positions = self._positions(seq)
+            self._remove_cells(seq, start, stop)
+            self._histories[seq].edit(positions[~_within(positions, start, stop)])
+            return
+        if self._window:
+            positions = self._positions(seq)
+            self._require_window(seq, kept := positions[positions < start], kept)
+        self._remove_cells(seq, start, stop)
+        self._histories[seq].cut(start)
         if not self._end(seq):
             self._erase(seq)
 
-    def _require_cut(self, seq: int, verb: str, new_end: int | None) -> None:
+    def _remove_cells(self, seq: int, start: int, stop: int) -> None:
+        if not lib.llama_memory_seq_rm(self.handle, seq, start, stop):
+            raise UnsupportedError("this model cannot remove part of a sequence")
+
+    def _copy(self, source: int, target: int, start: int, stop: int, end: int) -> None:
+        history, positions = self._histories[source], self._positions(source)
+        kept = positions[_within(positions, start, stop)]
+        if partial := stop - start < end:
+            self._require_parts("copy")
+            self._require_window(source, kept, kept)
+        self._erase(target)
+        if not len(kept):
+            return
+        bounds = (start, stop) if partial else (-1, -1)
+        lib.llama_memory_seq_cp(self.handle, source, target, *bounds)
+        copy = self._histories[target]
+        history.shares_cells = copy.shares_cells = True
+        copy.logits = history.logits if stop == end else None
+        if history.tokens is not None and start == 0:
+            copy.tokens = history.tokens[:stop]
+        else:
+            copy.edit(kept)
+        if self._window_is_tight:  # shared cells are never recycled, and would fill it
+            self._unshare(target, PERISHABLE)
+
+    def _require_parts(self, verb: str) -> None:
         if self._has_state:
             raise UnsupportedError(f"{self.kind} memory can {verb} only whole sequences")
-        if new_end is not None and new_end < (limit := self.rewind_limit(seq)):
+
+    def _require_window(
+        self, seq: int, before: Positions, after: Positions, oldest: int = 0
+    ) -> None:
+        """Refuse an edit that needs cells which the window has dropped, or will from `oldest` down.
+
+        `before` and `after` are the positions of the tokens that the edit leaves.
+        """
+        if not self._window:
+            return
+        is_dropped = before < max(self.span(seq).start, oldest)
+        if not is_dropped.any():
+            return
+        newest_dropped, held = after[is_dropped].max(), after[~is_dropped]
+        if not len(held) or newest_dropped > min(held.min() - 1, held.max() + 1 - self._window):
             raise UnsupportedError(
-                f"the sliding window has moved on: sequence {seq} can end at {limit} or later, "
-                f"not at {new_end}"
+                f"the sliding window has moved on, and sequence {seq} would need tokens that it "
+                f"dropped. Keep its last {self._window} tokens, or read it again."
             )
 
     def _require_movable(self) -> None:
@@ -186,15 +236,20 @@ class Memory:
             advice = ", unless swa_full=True" if self._window_is_tight and self._movable else ""
             raise UnsupportedError(f"this model's {self.kind} memory cannot move positions{advice}")
 
-    def _move(self, seq: int, operation: Pointer, start: int, stop: int, amount: int) -> None:
-        history, length = self._histories[seq], self._end(seq)
+    def _move(self, seq: int, moved: Positions, shifts: Iterable[tuple[int, int, int]]) -> None:
+        """Each shift is a start, a stop and a delta. Together they give the positions `moved`."""
+        history, positions = self._histories[seq], self._positions(seq)
+        if np.array_equal(positions, moved):
+            return
+        oldest_saved = self._end(seq) - self._window if history.shares_cells else 0
+        self._require_window(seq, positions, moved, oldest_saved)
         if history.shares_cells:  # a shared cell has one position, for all its owners
-            self._require_room(range(len(self._histories)))
+            self._require_room()
             self._unshare(seq, WHOLE)
             history.shares_cells = False
-        operation(self.handle, seq, start, stop, amount)
-        history.tokens = None
-        history.stacked_cells += max(length - self._end(seq), 0)
+        for shift in shifts:
+            lib.llama_memory_seq_add(self._pointer, seq, *shift)
+        history.edit(moved)
         self._rotate_keys(seq)
 
     def _rotate_keys(self, seq: int) -> None:
@@ -206,21 +261,32 @@ class Memory:
             _native.add_tokens(engine.address(batch), [0], seq, end, 0)
             lib.llama_process(context, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
         finally:
-            lib.llama_memory_seq_rm(self.handle, seq, end, -1)
+            lib.llama_memory_seq_rm(self._pointer, seq, end, -1)
             lib.llama_batch_ext_free(batch)
 
-    def _cells_used(self, seqs: Sequence[int]) -> int:
+    def _cells_used(self, seqs: Iterable[int]) -> int:
         """An upper bound, which counts a shared cell once for each owner."""
-        return sum(self._end(seq) + self._histories[seq].stacked_cells for seq in seqs)
+        return sum(len(self._positions(seq)) for seq in seqs)
 
-    def _require_room(self, seqs: Sequence[int]) -> None:
-        if (needed := self._cells_used(seqs)) > self._cells:
+    def _require_room(self) -> None:
+        if (needed := self._cells_used(range(len(self._histories)))) > self._cells:
             raise ContextFullError(
                 f"copied sequences need {needed} tokens of their own before one can move, "
                 f"and cache_tokens is {self._cells}",
                 needed,
                 self._cells,
             )
+
+    def _checkpoint(self, seq: int) -> Checkpoint:
+        return Checkpoint(self._end(seq), self._read(seq, PERISHABLE))
+
+    def _rewind(self, seq: int, checkpoint: Checkpoint) -> bool:
+        """Go back to a checkpoint of the same tokens. If that fails, the sequence is left empty."""
+        if not self._write(seq, checkpoint.blob, PERISHABLE):
+            return False
+        lib.llama_memory_seq_rm(self.handle, seq, checkpoint.position, -1)
+        self._histories[seq].cut(checkpoint.position)
+        return True
 
     def _unshare(self, seq: int, part: int) -> None:
         with engine.explained():
@@ -242,6 +308,10 @@ class Memory:
         if not done:
             self._erase(seq)
         return bool(done)
+
+
+def _within(positions: Positions, start: int, stop: int) -> NDArray[np.bool_]:
+    return (start <= positions) & (positions < stop)
 
 
 def _kind_of(model: Pointer) -> Kind:

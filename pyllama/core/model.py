@@ -11,7 +11,7 @@ from pyllama.capi import _native, ffi, lib
 from pyllama.core import devices, engine, options
 from pyllama.core.devices import Device
 from pyllama.core.engine import Pointer
-from pyllama.core.handle import Handle, Resource
+from pyllama.core.handle import Handle, Resource, delaying_exit
 from pyllama.core.header import Header
 from pyllama.core.options import ModelOptions
 from pyllama.core.vocab import Vocab
@@ -43,7 +43,13 @@ class ModelFile(Resource):
     ) -> None:
         self._settings = check_settings(settings)
         self.path = path.absolute()
+        with delaying_exit():
+            self._open(progress)
+
+    def _open(self, progress: Progress) -> None:
         self._header = header = Header.read(self.path)
+        if not self._settings.get("vocab_only") and (fault := header.fault()):
+            raise ModelError(f"{self.path} is damaged: {fault}")
         self._weights_digest = header.sample_weights()  # now, while the file is surely the same
         with reporting(progress, "Loading") as report:
             pointer = self._load(report if progress else None)
@@ -108,6 +114,8 @@ def check_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         devices.require_gpu(f"gpu_layers={layers!r}")
         if "devices" in settings and not gpus:
             raise InvalidArgumentError(f"gpu_layers={layers!r} needs a GPU among devices=")
+    if main_gpu := settings.get("main_gpu"):
+        devices.require_gpu(f"main_gpu={main_gpu}")
     return settings
 
 

@@ -1,6 +1,6 @@
 """The rows that a context's last step produced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pyllama import _checks
 from pyllama.capi import lib
@@ -19,14 +19,14 @@ class Rows:
         self._getter = getter
         self._width = width
         self.keys: list[int] = []
-        self._kept: dict[int, Floats] = {}
+        self.kept: dict[int, Floats] = {}
 
     def reset(self, keys: list[int], kept: dict[int, Floats] | None = None) -> None:
-        self.keys, self._kept = keys, kept or {}
+        self.keys, self.kept = keys, kept or {}
 
     def keep(self) -> None:
         """Copy the rows out of the engine, which is about to overwrite them."""
-        self._kept = {key: self.get(key) for key in self.keys}
+        self.kept = {key: self.get(key) for key in self.keys}
 
     def at(self, index: int) -> Floats:
         """A batch index, or a negative count back from the last output."""
@@ -42,8 +42,8 @@ class Rows:
 
     def get(self, key: int) -> Floats:
         context = self._context.pointer
-        if key in self._kept:
-            return self._kept[key].copy()
+        if key in self.kept:
+            return self.kept[key].copy()
         row = self._getter(context, key)
         if not row:
             raise InvalidArgumentError("the last step gave no such output")
@@ -61,10 +61,13 @@ class Outputs:
         self.embeddings = Rows(context, lib.llama_get_embeddings_ith, n_embd)
         self.pooled = Rows(context, lib.llama_get_embeddings_seq, n_pooled)
 
+    def __iter__(self) -> Iterator[Rows]:
+        return iter((self.logits, self.embeddings, self.pooled))
+
     def clear(self) -> None:
-        for rows in (self.logits, self.embeddings, self.pooled):
+        for rows in self:
             rows.reset([])
 
     def keep(self) -> None:
-        for rows in (self.logits, self.embeddings, self.pooled):
+        for rows in self:
             rows.keep()

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyllama.core import stored
 from pyllama.core.engine import Floats
+from pyllama.core.history import UNEDITED, History, Positions
 from pyllama.core.memory import Blob
 from pyllama.errors import StateError
 
@@ -24,14 +25,14 @@ class State:
         logits: Floats | None,
         blob: Blob,
         length: int,
-        stacked_cells: int,
+        edited: Positions,
         fingerprints: tuple[str, str],
     ) -> None:
         self.tokens = None if tokens is None else tuple(tokens)
         self._logits = logits
         self._blob = blob
         self._length = length
-        self._stacked = stacked_cells
+        self._edited = edited
         self._fingerprints = fingerprints
 
     def __len__(self) -> int:
@@ -44,6 +45,10 @@ class State:
     def logits(self) -> Floats | None:
         """The row after the last token, if that token gave output."""
         return None if self._logits is None else self._logits.copy()
+
+    @property
+    def _cells(self) -> int:
+        return len(History(edited=self._edited).positions(self._length))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write a file, or leave the old one whole."""
@@ -80,6 +85,6 @@ class State:
             logits=logits if logits.size else None,
             blob=blob,
             length=len(tokens),
-            stacked_cells=0,
+            edited=UNEDITED,
             fingerprints=contents.fingerprints,
         )

@@ -1,40 +1,28 @@
 """The compute threads of a context."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
 
 from pyllama.capi import ffi, lib
-from pyllama.core import devices
+from pyllama.core import devices, machine
 from pyllama.core.engine import Pointer
 
 # A few milliseconds of spinning: enough to bridge the gap between two steps, and no more.
 _POLL = 1
 
 
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def count(requested: int | None) -> int:
     """Threads spin while they wait for each other, so one too many stalls them all."""
-    usable = usable_cpus()
+    usable = machine.usable_cpus()
     if requested is None:
-        return min(usable, _physical_cores() or usable)
+        return min(usable, machine.physical_cores() or usable, machine.cpu_quota() or usable)
     if requested > usable:
         message = (
             f"{requested} threads were asked for, but {usable} CPUs are usable: using {usable}"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return min(requested, usable)
-
-
-@functools.cache
-def _physical_cores() -> int | None:
-    import psutil  # slow to import
-
-    return psutil.cpu_count(logical=False)
 
 
 def attach_pool(context: Pointer, threads: int) -> Callable[[], object]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyllama import _checks
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine
+from pyllama.core import engine, pieces
 from pyllama.core.engine import Pointer
 from pyllama.core.handle import Handle
 from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
@@ -33,6 +33,7 @@ class Vocab:
         self.bos = self._token_or_none(lib.llama_vocab_bos(vocab))
         self.eos = self._token_or_none(lib.llama_vocab_eos(vocab))
         self.adds_bos = lib.llama_vocab_get_add_bos(vocab) and self.bos is not None
+        self._missing_special = self._find_missing_special()
 
     def __len__(self) -> int:
         return self._size
@@ -47,30 +48,24 @@ class Vocab:
         self, text: str, *, add_special: bool = True, parse_special: bool = False
     ) -> list[int]:
         """`add_special` adds BOS and the like; `parse_special` reads control tokens' spellings."""
-        data = _checks.utf8("text", text)
-        flags = (
-            _checks.boolean("add_special", add_special),
-            _checks.boolean("parse_special", parse_special),
-        )
-        if len(data) > MAX_TEXT_BYTES:
+        size = len(_checks.utf8("text", text))
+        add_special = _checks.boolean("add_special", add_special)
+        parse_special = _checks.boolean("parse_special", parse_special)
+        if size > MAX_TEXT_BYTES:
             raise InvalidArgumentError(
-                f"the text has {len(data):,} bytes, and the limit is {MAX_TEXT_BYTES:,}"
+                f"the text has {size:,} bytes, and the limit is {MAX_TEXT_BYTES:,}"
             )
-        with self._model.lock:
-            vocab = self._text_vocab()
-            if add_special:
-                self._require_special_tokens()
-            try:
-                buffer, count = _fill(
-                    "llama_token[]",
-                    len(data) + 8,
-                    lambda out, room: lib.llama_tokenize(vocab, data, len(data), out, room, *flags),
-                )
-            except EngineError as error:
-                raise InvalidArgumentError(
-                    f"this vocabulary cannot spell the text: {error}"
-                ) from None
-        return list(ffi.unpack(buffer, count))  # type: ignore[arg-type]
+        if add_special and (name := self._missing_special):
+            raise UnsupportedError(
+                f"this vocabulary adds a {name} token but names none: pass add_special=False"
+            )
+        parts = self._split(text, parse_special)
+        if len(parts) == 1:
+            return self._tokenize(text, add_special, parse_special)
+        added = self._tokenize("", add_special, False)
+        leading = int(self.adds_bos or self._type == lib.LLAMA_VOCAB_TYPE_WPM)
+        body = [token for part in parts for token in self._tokenize(part, False, parse_special)]
+        return added[:leading] + body + added[leading:]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """`special` spells out control tokens. Bytes that are not UTF-8 become U+FFFD."""
@@ -78,6 +73,9 @@ class Vocab:
         special = _checks.boolean("special", special)
         with self._model.lock:
             vocab = self._text_vocab()
+            if self._type == lib.LLAMA_VOCAB_TYPE_BPE:  # the engine would "tidy" `a , b` to `a, b`
+                data = b"".join(self.piece(token, special=special) for token in ids)
+                return data.decode(errors="replace")
             # Dropping BOS would otherwise keep the space that encoding put before the text.
             if not special and ids[:1] == [self.bos]:
                 del ids[0]
@@ -119,7 +117,8 @@ class Vocab:
     @cached_property
     def user_defined_tokens(self) -> frozenset[int]:
         """Added tokens, which their spelling always produces."""
-        return frozenset(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_USER_DEFINED))
+        added = self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        return frozenset(added) - self.control_tokens  # the engine can mark a token as both
 
     @cached_property
     def suppressed_tokens(self) -> frozenset[int]:
@@ -138,6 +137,44 @@ class Vocab:
     def _has_text(self) -> bool:
         return self._type != lib.LLAMA_VOCAB_TYPE_NONE
 
+    @cached_property
+    def _control_spellings(self) -> dict[str, bool]:
+        return self._spellings(self.control_tokens)
+
+    @cached_property
+    def _user_defined_spellings(self) -> dict[str, bool]:
+        return self._spellings(self.user_defined_tokens)
+
+    def _spellings(self, tokens: frozenset[int]) -> dict[str, bool]:
+        stripping = set(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_LSTRIP))
+        with self._model.lock:
+            return {
+                engine.string(lib.llama_vocab_get_text(self.handle, token)): token in stripping
+                for token in tokens
+            }
+
+    def _split(self, text: str, parse_special: bool) -> list[str]:
+        if len(text) <= 2 * pieces.LONG_RUN or self._type == lib.LLAMA_VOCAB_TYPE_TEST:
+            return [text]
+        specials = self._user_defined_spellings | (self._control_spellings if parse_special else {})
+        return pieces.split(text, specials, cut_runs=self._type == lib.LLAMA_VOCAB_TYPE_BPE)
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        data, flags = text.encode(), (add_special, parse_special)
+        with self._model.lock:
+            vocab = self._text_vocab()
+            try:
+                buffer, count = _fill(
+                    "llama_token[]",
+                    len(data) + 8,
+                    lambda out, room: lib.llama_tokenize(vocab, data, len(data), out, room, *flags),
+                )
+            except EngineError as error:
+                raise InvalidArgumentError(
+                    f"this vocabulary cannot spell the text: {error}"
+                ) from None
+        return list(ffi.unpack(buffer, count))  # type: ignore[arg-type]
+
     def _scan(self, function: Callable[..., Any], *arguments: int) -> Any:
         with self._model.lock:
             return function(engine.address(self.handle), *arguments) if self._has_text else ()
@@ -150,7 +187,8 @@ class Vocab:
             raise UnsupportedError("this model has no tokenizer: it only takes token ids")
         return self.handle
 
-    def _require_special_tokens(self) -> None:
+    def _find_missing_special(self) -> str | None:
+        """A token that `add_special` would add, but that the file does not name."""
         vocab = self._pointer
         word_piece = self._type == lib.LLAMA_VOCAB_TYPE_WPM
         wanted = {
@@ -158,11 +196,8 @@ class Vocab:
             "EOS": (not word_piece and lib.llama_vocab_get_add_eos(vocab), self.eos),
             "SEP": (word_piece, self._token_or_none(lib.llama_vocab_sep(vocab))),
         }
-        for name, (is_added, token) in wanted.items():
-            if is_added and token is None:
-                raise UnsupportedError(
-                    f"this vocabulary adds a {name} token but names none: pass add_special=False"
-                )
+        missing = (name for name, (added, token) in wanted.items() if added and token is None)
+        return next(missing, None) if self._has_text else None
 
 
 def _fill(kind: str, guess: int, call: Callable[[Pointer, int], int]) -> tuple[Pointer, int]:
