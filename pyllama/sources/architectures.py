@@ -1,5 +1,7 @@
 """What a checkpoint's config.json says it is. A cached model needs this too, so it stays light."""
 
+from pathlib import Path
+
 from pyllama.sources.settings import Settings
 
 FAMILIES = {
@@ -28,6 +30,11 @@ FAMILIES = {
 def name(config: Settings) -> str:
     stated = config.get("architectures", list, []) or [config.get("model_type", str, "unnamed")]
     return str(stated[0]).replace("LLaMA", "Llama")
+
+
+def is_qwen3_reranker(config: Settings, label: str) -> bool:
+    """Only its name tells it from a chat model. Upstream's converter gives it a ranking head."""
+    return name(config) == "Qwen3ForCausalLM" and "qwen3-reranker" in Path(label).name.lower()
 
 
 def is_encoder(config: Settings) -> bool:

@@ -7,6 +7,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from pyllama.sources import atomic
+
 IMPORTER_VERSION = 1
 """Raise it whenever the same checkpoint would be imported differently."""
 
@@ -41,13 +43,6 @@ def fill(path: Path, write: Callable[[Path], None]) -> None:
         scratch.mkdir()
         try:
             write(scratch / path.name)
-            _flush(scratch / path.name)
-            (scratch / path.name).replace(path)
+            atomic.publish(scratch / path.name, path)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    """Without this, a power cut could leave the new name with part of the data."""
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())

@@ -25,6 +25,10 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_projector(name: str) -> bool:
+    return is_gguf(name) and "mmproj" in PurePosixPath(name).name.lower()
+
+
 def shards(name: str) -> list[str]:
     """Every file of the model that `name` is a part of, in order."""
     match = _SHARD.fullmatch(name)
@@ -47,9 +51,9 @@ def kind_of(name: str) -> str | None:
 
 
 def title_of(name: str) -> str:
-    """A file's name less its quantization: the same for all the versions of one model."""
+    """A file's name less its quantization: the same for a model's versions and projectors."""
     stem = _SHARD.sub(r"\g<stem>\g<suffix>", PurePosixPath(name).name).upper()
-    return re.sub(r"[\W_]+", "", _KIND.sub("", stem))
+    return re.sub(r"\.GGUF$|MMPROJ|[\W_]", "", _KIND.sub("", stem))
 
 
 def choose(candidates: Sequence[str], kind: str | None, where: str) -> str:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -15,21 +16,30 @@ from huggingface_hub.utils.tqdm import tqdm
 from pyllama._progress import Progress, Report, reporting
 from pyllama.errors import ModelError
 from pyllama.sources import gguf_names, local
-from pyllama.sources.origin import fetch_gguf, find_model
+from pyllama.sources.origin import Origin, Place
 
 _LISTING_TIMEOUT = 10.0  # seconds, after which the cache answers alone
 
+_Listing = tuple[str, list[str], Exception | None]
+_last_seen: dict[tuple[str | None, ...], _Listing] = {}
 
-def resolve(place: str, kind: str | None, progress: Progress) -> Path:
-    uri = _parse(place)
-    path = uri.path_in_repo.rstrip("/") or _file_in_query(place)
-    if not gguf_names.is_gguf(path):
-        with _explained(place):
-            return _from_folder(_open(uri, path), kind, progress)
-    if kind is not None:
-        raise ModelError(f"{place} is a file, and :{kind} goes only with a folder or a repository")
-    with _explained(place):
-        return fetch_gguf(_open(uri, ""), path, progress)
+
+@contextmanager
+def located(name: str, kind: str | None, progress: Progress, as_last_seen: bool) -> Iterator[Place]:
+    uri = _parse(name)
+    path = uri.path_in_repo.rstrip("/") or _file_in_query(name)
+    file, folder = (path, "") if gguf_names.is_gguf(path) else (None, path)
+    if file and kind:
+        raise ModelError(f"{name} is a file, and :{kind} goes only with a folder or a repository")
+    with _explained(name):
+        repository = _open(uri, folder, as_last_seen)
+        try:
+            yield Place(repository, file, kind, progress)
+        except ModelError as error:
+            if repository.unreachable is not None and not file:
+                note = "(the hub cannot be reached, so only cached files were seen)"
+                error.args = (f"{error} {note}",)
+            raise
 
 
 def _parse(place: str) -> HfUri:
@@ -58,8 +68,14 @@ class _Repository:
     id: str
     commit: str
     prefix: str
-    names: Collection[str]
+    all_files: Collection[str]
     unreachable: Exception | None = None
+    is_one_model = True
+
+    @cached_property
+    def names(self) -> set[str]:
+        inside = (file for file in self.all_files if file.startswith(self.prefix))
+        return {file.removeprefix(self.prefix) for file in inside}
 
     @property
     def label(self) -> str:
@@ -81,6 +97,9 @@ class _Repository:
                 report(1.0)
         return Path(str(self._cached(names[0]))).parents[names[0].count("/")]
 
+    def widened(self, name: str) -> tuple[Origin, str]:
+        return replace(self, prefix=""), self.prefix + name
+
     def _cached(self, name: str) -> str | None:
         path = client.try_to_load_from_cache(self.id, self.prefix + name, revision=self.commit)
         return path if isinstance(path, str) else None
@@ -96,20 +115,26 @@ class _Repository:
         return ModelError(f"{self.label} has no file {name}{hint}")
 
 
-def _open(uri: HfUri, folder: str) -> _Repository:
-    unreachable: Exception | None = None
+def _open(uri: HfUri, folder: str, as_last_seen: bool) -> _Repository:
+    key = (client.constants.ENDPOINT, client.constants.HF_HUB_CACHE, uri.id, uri.revision)
+    if as_last_seen:
+        commit, files, unreachable = _last_seen.get(key) or _list(uri)
+    else:
+        commit, files, unreachable = _last_seen[key] = _list(uri)
+    if folder in files:
+        raise ModelError(f"{uri.id}/{folder} is no GGUF file. For a checkpoint, name its folder")
+    return _Repository(uri.id, commit, f"{folder}/" if folder else "", files, unreachable)
+
+
+def _list(uri: HfUri) -> _Listing:
+    """The commit and its files, and the reason if they come from the cache."""
     try:
-        commit, files = _list_online(uri)
+        return *_list_online(uri), None
     except (errors.OfflineModeIsEnabled, httpx.TransportError, errors.HfHubHTTPError) as error:
         if _is_a_refusal(error):
             raise
-        unreachable = error
-        commit, files = _list_cached(uri, error)
-    prefix = f"{folder}/" if folder else ""
-    if folder in files:
-        raise ModelError(f"{uri.id}/{folder} is no GGUF file. For a checkpoint, name its folder")
-    names = {file.removeprefix(prefix) for file in files if file.startswith(prefix)}
-    return _Repository(uri.id, commit, prefix, names, unreachable)
+        # Its traceback would keep the caller's frames alive.
+        return *_list_cached(uri, error), error.with_traceback(None)
 
 
 def _is_a_refusal(error: Exception) -> bool:
@@ -136,15 +161,6 @@ def _list_cached(uri: HfUri, unreachable: Exception) -> tuple[str, list[str]]:
     snapshot = Path(found)
     files = (file for file in snapshot.rglob("*") if file.is_file())
     return snapshot.name, [file.relative_to(snapshot).as_posix() for file in files]
-
-
-def _from_folder(repository: _Repository, kind: str | None, progress: Progress) -> Path:
-    try:
-        return find_model(repository, kind, progress)
-    except ModelError as error:
-        if repository.unreachable is not None:
-            error.args = (f"{error} (the hub cannot be reached, so only cached files were seen)",)
-        raise
 
 
 def _not_cached(subject: str, unreachable: Exception) -> ModelError:

@@ -3,12 +3,13 @@
 import os
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from pyllama._progress import Progress
 from pyllama.errors import ModelError
 from pyllama.sources import gguf_names
-from pyllama.sources.origin import find_model
+from pyllama.sources.origin import Origin, Place
 
 _ORG_AND_REPO = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.@-]+(/.*)?", re.ASCII)
 
@@ -26,18 +27,17 @@ def is_surely_a_path(place: str) -> bool:
     return gguf_names.is_gguf(place) and (place.count("/") == 1 or Path(place).parent.is_dir())
 
 
-def resolve(place: str, kind: str | None, progress: Progress) -> Path:
+def locate(place: str, kind: str | None, progress: Progress) -> Place:
     path = _expand(place).absolute()
     if not path.exists():
         raise missing_path(place)
     if path.is_dir():
-        return _from_folder(path, kind, progress)
+        return Place(_Folder(path), None, kind, progress)
     if path.suffix == ".safetensors":
         raise ModelError(f"{path} is one file of a checkpoint. Name its folder, {path.parent}")
     if kind is not None:
         raise ModelError(f"{path} is a file, and :{kind} goes only with a folder or a repository")
-    first_shard = path.with_name(gguf_names.shards(path.name)[0])
-    return first_shard if first_shard.exists() else path
+    return Place(_Folder(path.parent, ("*.[gG][gG][uU][fF]",)), path.name, None, progress)
 
 
 def missing_path(place: str) -> ModelError:
@@ -52,23 +52,19 @@ def _expand(place: str) -> Path:
     return Path(os.path.expanduser(place))  # noqa: PTH111 - Path's own raises on an unknown user
 
 
-def _from_folder(path: Path, kind: str | None, progress: Progress) -> Path:
-    folder = _Folder(path)
-    # Unlike a repository, a folder often collects unrelated models, and none of them is a default.
-    ready = gguf_names.models(folder.names)
-    fitting = ready if kind is None else gguf_names.of_kind(ready, kind)
-    if len({gguf_names.title_of(name) for name in fitting}) > 1:
-        raise gguf_names.several_models(fitting, folder.label)
-    return find_model(folder, kind, progress)
-
-
 class _Folder:
-    def __init__(self, path: Path) -> None:
+    is_one_model = False
+
+    def __init__(self, path: Path, patterns: Sequence[str] = ("*", "*/*")) -> None:
         self._path = path
+        self._patterns = patterns
         self.label = str(path.resolve())
-        files = (file for file in (*path.iterdir(), *path.glob("*/*")) if file.is_file())
-        names = (file.relative_to(path).as_posix() for file in files)
-        self.names = {name for name in names if not name.startswith(".") and "/." not in name}
+
+    @cached_property
+    def names(self) -> set[str]:
+        files = (file for pattern in self._patterns for file in self._path.glob(pattern))
+        names = (file.relative_to(self._path).as_posix() for file in files if file.is_file())
+        return {name for name in names if not name.startswith(".") and "/." not in name}
 
     def version(self, descriptions: Sequence[str]) -> str:
         weights = sorted(name for name in self.names if name.endswith(".safetensors"))
@@ -77,3 +73,6 @@ class _Folder:
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         return self._path
+
+    def widened(self, name: str) -> tuple[Origin, str]:
+        return self, name

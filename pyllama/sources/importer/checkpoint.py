@@ -5,16 +5,15 @@ from pathlib import Path
 from pyllama.errors import ModelError
 from pyllama.sources.importer import safetensors
 from pyllama.sources.importer.safetensors import StoredTensor
+from pyllama.sources.layout import INDEX, WHOLE
 from pyllama.sources.settings import Settings, read_json, read_text
-
-_WHOLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint:
     def __init__(self, folder: Path, label: str) -> None:
         self.folder = folder
         self.label = label
+        self.name = Path(label).name.encode(errors="replace").decode()
         self.config = self.settings("config.json")
 
     def has(self, name: str) -> bool:
@@ -38,13 +37,12 @@ class Checkpoint:
         return [Settings(entry, where) for entry in entries]
 
     def weight_files(self) -> list[str]:
-        # Saving in one file over an older, sharded save leaves the old index behind.
-        if self.has(_WHOLE) or not self.has(_INDEX):
-            return [_WHOLE]
-        shards = self.settings(_INDEX).section("weight_map")
+        if self.has(WHOLE) or not self.has(INDEX):
+            return [WHOLE]
+        shards = self.settings(INDEX).section("weight_map")
         names = sorted({shards.get(tensor, str) for tensor in shards.values})
-        if not names or any(Path(name).name != name for name in names):
-            raise shards.error("it should name files in the checkpoint's own folder")
+        if not names or any(name != f"{Path(name).stem}.safetensors" for name in names):
+            raise shards.error("it should name safetensors files in the checkpoint's own folder")
         return names
 
     def tensors(self) -> dict[str, StoredTensor]:

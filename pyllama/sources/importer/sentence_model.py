@@ -4,6 +4,9 @@ Without one of its steps a model would still give embeddings, only wrong ones. S
 engine cannot take is refused.
 """
 
+import re
+from collections.abc import Collection
+
 from gguf import PoolingType
 
 from pyllama.errors import ModelError
@@ -16,19 +19,30 @@ _OLD_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
-def metadata(checkpoint: Checkpoint, dense_is_kept: bool = False) -> Metadata:
-    """Our own keys, having checked that every step will be honoured."""
-    known = {"Transformer", "Pooling", "Normalize", *(["Dense"] if dense_is_kept else [])}
+def metadata(
+    checkpoint: Checkpoint, architecture: str, also_kept: Collection[str] = ()
+) -> Metadata:
     for kind, module in _modules(checkpoint):
-        if kind not in known:
+        if kind not in ("Transformer", "Pooling", "Normalize", *also_kept):
             raise module.error(f"the module {kind} cannot be imported, and the model needs it")
         if kind == "Dense":
             _require_plain_product(_own_settings(checkpoint, module))
-    pooling(checkpoint)
-    return _prompts(checkpoint) | _limit(checkpoint)
+    found = _prompts(checkpoint) | _limit(checkpoint)
+    if (pooling := _pooling(checkpoint)) is not None:
+        found[f"{architecture}.pooling_type"] = int(pooling)
+    return found
 
 
-def pooling(checkpoint: Checkpoint) -> PoolingType | None:
+def dense_weight_files(checkpoint: Checkpoint) -> list[str]:
+    dense = (module for kind, module in _modules(checkpoint) if kind == "Dense")
+    return [f"{module.get('path', str)}/model.safetensors" for module in dense]
+
+
+def wants_lower_case(checkpoint: Checkpoint) -> bool:
+    return checkpoint.settings("sentence_bert_config.json").get("do_lower_case", bool, False)
+
+
+def _pooling(checkpoint: Checkpoint) -> PoolingType | None:
     modules = dict(_modules(checkpoint))
     if "Pooling" not in modules:
         return None
@@ -40,10 +54,6 @@ def pooling(checkpoint: Checkpoint) -> PoolingType | None:
     if skips_prompts and mode != "lasttoken":
         raise settings.error("pooling that leaves out the prompt cannot be imported")
     return _POOLINGS[mode]
-
-
-def wants_lower_case(checkpoint: Checkpoint) -> bool:
-    return checkpoint.settings("sentence_bert_config.json").get("do_lower_case", bool, False)
 
 
 def _modules(checkpoint: Checkpoint) -> list[tuple[str, Settings]]:
@@ -58,7 +68,7 @@ def _modules(checkpoint: Checkpoint) -> list[tuple[str, Settings]]:
 
 def _own_settings(checkpoint: Checkpoint, module: Settings) -> Settings:
     name = f"{module.get('path', str)}/config.json"
-    if name.count("/") > 1 or name.startswith((".", "/")) or not checkpoint.has(name):
+    if not re.fullmatch(r"\d+_\w+/config\.json", name) or not checkpoint.has(name):
         raise ModelError(f"{checkpoint.label} has no {name}, which its modules.json names")
     return checkpoint.settings(name)
 

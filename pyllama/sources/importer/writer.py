@@ -16,13 +16,12 @@ from pyllama.errors import ModelError
 from pyllama.sources.importer.plan import Metadata, Tensor
 from pyllama.sources.importer.safetensors import to_float32
 
-KINDS = {
+_FILE_TYPES = {
     "F32": LlamaFileType.ALL_F32,
     "F16": LlamaFileType.MOSTLY_F16,
     "BF16": LlamaFileType.MOSTLY_BF16,
     "Q8_0": LlamaFileType.MOSTLY_Q8_0,
 }
-"""What numpy can write. The engine makes the other quantizations from F16."""
 
 _VALUE_TYPES: dict[type, GGUFValueType] = {
     bool: GGUFValueType.BOOL,
@@ -56,7 +55,7 @@ def write_header(
 ) -> None:
     values = dict(metadata)
     header = gguf.GGUFWriter(path, arch=str(values.pop("general.architecture")))
-    header.add_file_type(KINDS[kind])
+    header.add_file_type(_FILE_TYPES[kind])
     header.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in values.items():
         header.add_key_value(key, value, _VALUE_TYPES[type(value)])

@@ -1,0 +1,55 @@
+"""The program that `child.run` starts: `python child_main.py PARENT_PID JOB ARGUMENTS...`."""
+
+import importlib
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+
+def quantize(source: str, target: str, kind: str) -> None:
+    sys.path.append(str(Path(__file__).parents[2]))  # the parent may have added it by hand
+    from pyllama.core.quantize import quantize_aloud
+
+    sys.exit(quantize_aloud(Path(source), Path(target), kind))
+
+
+def convert(converter: str, extra_keys: str, *arguments: str) -> None:
+    """Run upstream's converter, which has no option to add keys of ours."""
+    sys.path.insert(0, converter)
+    program = importlib.import_module("convert_hf_to_gguf")
+    writer = program.gguf.GGUFWriter
+    write_header = writer.write_header_to_file
+
+    def write_fuller_header(self: Any, *args: Any, **options: Any) -> None:
+        for template, value in json.loads(extra_keys).items():
+            if (key := template.format(arch=self.arch)) not in self.kv_data[0]:
+                (self.add_string if isinstance(value, str) else self.add_uint32)(key, value)
+        write_header(self, *args, **options)
+
+    writer.write_header_to_file = write_fuller_header
+    sys.argv[1:] = arguments
+    program.main()
+
+
+def end_with(parent: int) -> None:
+    """A killed parent cannot stop this process, which might write for another hour."""
+    import psutil
+
+    try:
+        psutil.Process(parent).wait()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    # This folder's modules must not pass for top-level ones.
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
+    parent, job, *rest = sys.argv[1:]
+    threading.Thread(target=end_with, args=(int(parent),), daemon=True).start()
+    if job == "quantize":
+        quantize(*rest)
+    else:
+        convert(*rest)
