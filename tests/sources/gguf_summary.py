@@ -6,7 +6,14 @@ import json
 import gguf
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KINDS = ("F32", "F16", "BF16", "Q8_0")
+TINY_KINDS = ("F16", "Q8_0")
+PUBLISHED = {
+    "sentence-transformers/all-MiniLM-L6-v2": "F16",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "F16",
+    "google/flan-t5-small": "F32",
+}
 
 
 def digest(data):

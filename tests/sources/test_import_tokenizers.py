@@ -86,7 +86,10 @@ def test_llama2_tokenizes_as_upstream_expects_from_merges_alone(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda spec: spec["model"].update(type="WordLevel"), "WordLevel tokenizer, and not one of"),
+        (
+            lambda spec: spec["model"].update(type="WordLevel"),
+            "WordLevel tokenizer, and not one of",
+        ),
         (lambda spec: spec["model"].pop("vocab"), "cannot use it"),
         (lambda spec: spec["added_tokens"].append(added(639, "a", False)), "'a' has 2 ids"),
     ],
