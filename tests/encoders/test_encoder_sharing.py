@@ -15,6 +15,7 @@ from tiny_heads import assert_close, bert, bert_file, bert_head, bert_head_file,
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama.capi import _native
 from pyllama.core.pooler import Pooler
 
 MANY = ["salt " * 200] * 2000
@@ -138,14 +139,20 @@ def test_ctrl_c_stops_a_step_under_way():
     assert output == "True True [False]\n"
 
 
-def test_closing_stops_a_step_under_way(steps):
-    embedder = pl.Embedder(slow_model(), **SLOW)
-    with ThreadPoolExecutor(1) as thread:
-        call = thread.submit(embedder.embed, ONE_LONG_TEXT)
-        wait_until(lambda: steps)
-        embedder.close()
-        with pytest.raises(pl.ClosedError, match="this Embedder is closed"):
-            call.result()
+def test_closing_stops_a_step_under_way(monkeypatch):
+    embedder, process, statuses = pl.Embedder(slow_model(), **SLOW), _native.process, []
+
+    def process_while_closing(*arguments):
+        closing.start()
+        statuses.append(process(*arguments))
+        return statuses[-1]
+
+    closing = threading.Timer(0.1, embedder.close)
+    monkeypatch.setattr(_native, "process", process_while_closing)
+    with pytest.raises(pl.ClosedError, match="this Embedder is closed"):
+        embedder.embed(ONE_LONG_TEXT)
+    closing.join()
+    assert statuses == [2]  # the engine's code for an aborted step
     assert embedder.closed
     assert embedder.model.closed
 
