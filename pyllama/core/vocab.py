@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from pyllama import _checks
@@ -59,13 +59,11 @@ class Vocab:
             raise UnsupportedError(
                 f"this vocabulary adds a {name} token but names none: pass add_special=False"
             )
-        parts = self._split(text, parse_special)
-        if len(parts) == 1:
+        if len(text) <= 2 * pieces.BLOCK or self._type == lib.LLAMA_VOCAB_TYPE_TEST:
             return self._tokenize(text, add_special, parse_special)
         added = self._tokenize("", add_special, False)
         leading = int(self.adds_bos or self._type == lib.LLAMA_VOCAB_TYPE_WPM)
-        body = [token for part in parts for token in self._tokenize(part, False, parse_special)]
-        return added[:leading] + body + added[leading:]
+        return added[:leading] + self._tokenize_in_pieces(text, parse_special) + added[leading:]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """`special` spells out control tokens. Bytes that are not UTF-8 become U+FFFD."""
@@ -128,6 +126,9 @@ class Vocab:
             tokens = lib.llama_vocab_get_suppress_tokens(self.handle, count)
             return frozenset(tokens[i] for i in range(count[0]) if 0 <= tokens[i] < self._size)
 
+    def _all_pieces(self) -> list[bytes]:
+        return list(self._scan(_native.pieces))
+
     @cached_property
     def _digest(self) -> str:
         texts = self._scan(_native.token_texts) or str(self._size).encode()
@@ -136,6 +137,10 @@ class Vocab:
     @property
     def _has_text(self) -> bool:
         return self._type != lib.LLAMA_VOCAB_TYPE_NONE
+
+    @cached_property
+    def _byte_tokens(self) -> frozenset[int]:
+        return frozenset(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_BYTE))
 
     @cached_property
     def _control_spellings(self) -> dict[str, bool]:
@@ -153,11 +158,20 @@ class Vocab:
                 for token in tokens
             }
 
-    def _split(self, text: str, parse_special: bool) -> list[str]:
-        if len(text) <= 2 * pieces.LONG_RUN or self._type == lib.LLAMA_VOCAB_TYPE_TEST:
-            return [text]
+    def _tokenize_in_pieces(self, text: str, parse_special: bool) -> list[int]:
         specials = self._user_defined_spellings | (self._control_spellings if parse_special else {})
-        return pieces.split(text, specials, cut_runs=self._type == lib.LLAMA_VOCAB_TYPE_BPE)
+        cutters: dict[int, pieces.Cutter] = {
+            lib.LLAMA_VOCAB_TYPE_BPE: pieces.in_long_run,
+            lib.LLAMA_VOCAB_TYPE_SPM: partial(pieces.after_bytes, cache(self._is_spelled_in_bytes)),
+        }
+        tokens = []
+        for lead, piece in pieces.split(text, specials, cutters.get(self._type)):
+            dropped = len(self._tokenize(lead, False, False)) if lead else 0
+            tokens += self._tokenize(lead + piece, False, parse_special)[dropped:]
+        return tokens
+
+    def _is_spelled_in_bytes(self, character: str) -> bool:
+        return not self._byte_tokens.isdisjoint(self._tokenize(character, False, False)[-1:])
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data, flags = text.encode(), (add_special, parse_special)

@@ -54,7 +54,9 @@ def test_tokens_equal_upstreams(name):
     marks = [vocab.piece(token, special=True).decode() for token in specials]
     marked = "".join(f"{texts[i % 20]}{' ' * (i % 3)}{marks[i % len(marks)]}" for i in range(600))
     unbroken = json.dumps([{"key": f"value{i}"} for i in range(300)], separators=(",", ":"))
-    for text, flag in [(marked, True), (marked, False), (unbroken, True), ("word " * 900, False)]:
+    plain = ["word " * 900, "".join(texts) * 5]
+    cases = [(marked, True), (marked, False), (unbroken, True), *((text, False) for text in plain)]
+    for text, flag in cases:
         tokens = vocab.encode(text, add_special=flag, parse_special=flag)
         assert tokens == whole(vocab, text, flag, flag)
 
@@ -83,8 +85,9 @@ def test_long_runs_on_every_vocabulary():
     assert run_python(LONG_RUNS, jobs).count("done") == len(NAMES)
 
 
-def test_a_megabyte_run():
-    assert run_python(LONG_RUNS, [(str(path_of("deepseek-llm")), 2**20, "a")]) == "done\n"
+@pytest.mark.parametrize(("name", "unit"), [("deepseek-llm", "a"), ("llama-spm", "\n🦙")])
+def test_a_megabyte_run(name, unit):
+    assert run_python(LONG_RUNS, [(str(path_of(name)), 2**20, unit)], timeout=40) == "done\n"
 
 
 def test_runs_that_only_some_pre_tokenizers_match():
