@@ -13,13 +13,14 @@ from pyllama.capi import _native, lib
 from pyllama.core import engine
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
-from pyllama.errors import ContextFullError, InvalidArgumentError
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
     from pyllama.core.context import Context
 
 Output = Literal["last", "all", "none"]
 _OUTPUTS = _checks.Choice({"last": 1, "all": _checks.INT32_MAX, "none": 0})
+_ABORT_ON_EMBEDDINGS = ("glm4", "glm4moe", "graniteswitch")
 
 
 class Run(NamedTuple):
@@ -63,6 +64,7 @@ class Batch(Resource):
 
     def add_embeddings(self, embeddings: ArrayLike, seq: int = 0, output: Output = "last") -> int:
         """Append rows that take the place of tokens' input embeddings."""
+        _require_embeddings_input(self._context)
         width = self._context._n_embd_input
         wanted = f"finite numbers, in rows of {width}"
         try:
@@ -95,6 +97,14 @@ class Batch(Resource):
             self._runs.append(Run(seq, entries, outputs))
             self._length = needed
             return needed - 1
+
+
+def _require_embeddings_input(context: Context) -> None:
+    model = context.model
+    with model._handle.lock:
+        has_multi_axis = lib.llama_model_rope_type(model.handle) == lib.LLAMA_ROPE_TYPE_MROPE
+    if model.architecture in _ABORT_ON_EMBEDDINGS and not has_multi_axis:
+        raise UnsupportedError(f"this {model.architecture} model takes tokens only")
 
 
 def positions(runs: list[Run], end_of: Callable[[int], int]) -> list[int]:

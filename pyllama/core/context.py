@@ -71,7 +71,7 @@ class Context(Resource):
         self.n_batch, self.n_ubatch = lib.llama_n_batch(context), lib.llama_n_ubatch(context)
         self.threads = params.n_threads
         self._layout = context_params.layout(params)
-        self._address = engine.address(context)
+        self._pointer, self._address = context, engine.address(context)
         self._n_embd_input = lib.llama_model_n_embd_inp(model)
         self._has_encoder = lib.llama_model_has_encoder(model)
         self._encoded: set[int] = set()
@@ -227,6 +227,8 @@ class Context(Resource):
     def _record(self, runs: list[Run], starts: list[int], *, encoded: bool) -> None:
         indices: list[int] = []
         end = 0
+        if self._embeds and self._gives_logits and not encoded:  # some models then skip their head
+            self._gives_logits = bool(lib.llama_get_logits_ith(self._pointer, -1))
         has_logits = self._gives_logits and not encoded
         for (seq, entries, outputs), start in zip(runs, starts, strict=True):
             end += len(entries)

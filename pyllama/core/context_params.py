@@ -43,6 +43,10 @@ def build(model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]) 
     params.n_ubatch = min(params.n_ubatch, params.n_batch)
     params.n_threads = threads.count(settings.get("threads"))
     params.n_threads_batch = threads.count(settings.get("threads_batch", params.n_threads))
+    if "dec.blk.0.attn_rel_b.weight" in model._header.tensors:  # T5's bias aborts flash attention
+        if params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED:
+            raise UnsupportedError(f"a {model.architecture} model cannot use flash attention")
+        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
     _check(model, params)
     if params.embeddings:  # setting up a mean aborts unless the sequences divide a micro-batch
         params.n_ubatch = _round_up(params.n_ubatch, n_seq)

@@ -18,6 +18,7 @@ from pyllama.errors import ModelError
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _SAMPLE_BYTES = 1024
 _MAX_LAYERS = 512
+_UNSPECIFIED = 2**32 - 1
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 
 # An entry for each token: Vocab serves these, without a Python object for every one.
@@ -72,6 +73,9 @@ class Header:
         """A value at which the engine would abort the process, whatever the architecture."""
         layers = self.metadata.get(f"{self.architecture}.block_count", 1)
         scaling = self.metadata.get(f"{self.architecture}.rope.scaling.type", "none")
+        pooling = self.metadata.get(f"{self.architecture}.pooling_type", 0)
+        if pooling not in range(lib.LLAMA_POOLING_TYPE_RANK + 1) and pooling != _UNSPECIFIED:
+            return f"its pooling_type is {pooling!r}, which the engine does not know"
         if layers not in range(1, _MAX_LAYERS + 1):
             return f"its block_count is {layers!r}, and the engine takes 1 to {_MAX_LAYERS}"
         if scaling not in _ROPE_SCALINGS:

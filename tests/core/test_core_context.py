@@ -236,6 +236,21 @@ def test_embeddings_must_be_asked_for(model, bert):
             context.embeddings()
 
 
+def test_a_model_that_skips_its_head_for_embeddings_says_so():
+    context = exact_context(pl.Model(tiny_model("lfm2", vocab="test")), n_seq=2, embeddings=True)
+    for seq in (0, 1):
+        feed(context, [5, 6], seq)
+    assert context.embeddings().shape == (N_EMBD,) and context.save().logits is None
+    with pytest.raises(pl.UnsupportedError, match="not logits"):
+        context.logits()
+
+
+def test_a_model_that_takes_only_tokens_says_so():
+    context = exact_context(pl.Model(tiny_model("glm4moe", vocab="test")))
+    with pytest.raises(pl.UnsupportedError, match="tokens only"):
+        pl.Batch(context).add_embeddings(np.zeros(N_EMBD))
+
+
 def test_a_non_causal_batch_must_fit_one_pass(model):
     with pytest.raises(pl.ContextFullError, match="at once"):
         feed(exact_context(model, causal=False, n_ubatch=64), A)
@@ -290,6 +305,15 @@ def test_t5_attends_to_the_latest_encoding_of_its_own_sequence(t5, embeddings):
     assert distance(translate(context, {0: A}), alone[0]) < TOLERANCE
     assert distance(translate(context, {0: B}), alone[1]) < TOLERANCE
     assert distance(translate(context, {0: B, 1: A}, seq=1), alone[0]) < TOLERANCE
+
+
+def test_t5_never_runs_with_flash_attention(t5):
+    with pytest.raises(pl.UnsupportedError, match="flash attention"):
+        exact_context(t5, flash_attention=True)
+    with pytest.raises(pl.InvalidArgumentError, match="flash attention"):
+        exact_context(t5, flash_attention="auto", cache_type="q8_0")
+    rows = [translate(exact_context(t5, flash_attention=how), {0: A}) for how in ("auto", False)]
+    assert distance(*rows) < TOLERANCE
 
 
 def test_t5_refuses_what_would_abort_or_mislead(t5):

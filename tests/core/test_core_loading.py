@@ -103,6 +103,7 @@ def test_an_unknown_architecture_is_named_with_the_engines_version():
         ("block_count", 0, "block_count is 0"),
         ("block_count", 513, "block_count is 513"),
         ("rope.scaling.type", "spiral", "spiral"),
+        ("pooling_type", 7, "pooling_type is 7"),
         ("block_count", 5, "blk.4"),
         ("embedding_length", None, "embedding_length"),
     ],
