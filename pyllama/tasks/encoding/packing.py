@@ -8,7 +8,7 @@ from pyllama.tasks.encoding.inputs import Inputs
 from pyllama.tasks.encoding.tokenizer import Input
 from pyllama.tasks.encoding.turns import Steps
 
-_SORTED_TOKENS = 2**15
+_SORTED_TOKENS = 2**13
 _CHECKED_BYTES = 2**17
 
 
