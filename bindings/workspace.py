@@ -16,7 +16,7 @@ from bindings import ROOT, cache_folder, compiler, emit_cffi, headers, symbols, 
 from bindings.pin import Pin
 
 _PROJECT = ROOT / "bindings"
-_PROJECT_FOLDERS = ("cmake", "capi", "kernels", "native")
+_PROJECT_FOLDERS = ("cmake", "capi", "engine", "kernels", "native")
 
 
 @contextmanager

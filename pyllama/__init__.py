@@ -4,6 +4,8 @@ The public API is the names below, `pyllama.samplers` and `pyllama.capi`. Other 
 """
 
 from pyllama import samplers
+from pyllama.chat.options import ChatOptions
+from pyllama.chat.parsing import ToolCallDelta
 from pyllama.chat.prompt import Prompt, Raw
 from pyllama.core.batch import Batch
 from pyllama.core.context import Context
@@ -20,17 +22,21 @@ from pyllama.errors import (
     Error,
     InvalidArgumentError,
     ModelError,
+    OutputError,
     StateError,
     UnsupportedError,
 )
 from pyllama.runtime.options import GenerationOptions
+from pyllama.sources import convert, quantize
 from pyllama.sources.model import Model, ModelInfo, inspect
 from pyllama.tasks.classifier import Classifier
+from pyllama.tasks.conversation import Conversation
 from pyllama.tasks.embedder import Embedder
 from pyllama.tasks.llm import LLM
 from pyllama.tasks.reranker import Ranked, Reranker
-from pyllama.tasks.results import Chunk, Logprob, Reply, Score, Status, Timings, Usage
+from pyllama.tasks.results import Chunk, Logprob, Reply, Score, Status, Timings, ToolCall, Usage
 from pyllama.tasks.stream import Stream
+from pyllama.tasks.turn import Turn
 
 __version__ = "0.1.0"
 
@@ -38,11 +44,13 @@ __all__ = [
     "LLM",
     "BackendError",
     "Batch",
+    "ChatOptions",
     "Chunk",
     "Classifier",
     "ClosedError",
     "Context",
     "ContextFullError",
+    "Conversation",
     "Device",
     "Embedder",
     "EngineError",
@@ -54,6 +62,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelInfo",
+    "OutputError",
     "Prompt",
     "Ranked",
     "Raw",
@@ -66,10 +75,15 @@ __all__ = [
     "Status",
     "Stream",
     "Timings",
+    "ToolCall",
+    "ToolCallDelta",
+    "Turn",
     "UnsupportedError",
     "Usage",
     "Vocab",
+    "convert",
     "devices",
     "inspect",
+    "quantize",
     "samplers",
 ]

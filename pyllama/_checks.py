@@ -1,9 +1,11 @@
 """Checks of callers' arguments. Each takes a name and a value, and returns the value made plain."""
 
 import difflib
+import itertools
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,8 @@ from pyllama.errors import InvalidArgumentError
 T = TypeVar("T")
 Check = Callable[[str, Any], Any]
 INT32_MAX = 2**31 - 1
+MAX_SPECIFICATION = 2**18
+MAX_DEPTH = 64
 
 
 def invalid(name: str, wanted: str, value: object) -> InvalidArgumentError:
@@ -80,6 +84,37 @@ def token_ids(
     ):
         return tokens
     return [integer(f"{name}[{i}]", token, 0, n_vocab - 1) for i, token in enumerate(tokens)]
+
+
+def bounded(name: str, spelled: str) -> str:
+    """For what gets compiled: a schema, a pattern, a tool."""
+    if len(spelled) > MAX_SPECIFICATION:
+        raise InvalidArgumentError(
+            f"{name} has {len(spelled):,} characters, and the limit is {MAX_SPECIFICATION:,}"
+        )
+    return spelled
+
+
+def json_data(name: str, value: Any, limit: int = MAX_SPECIFICATION) -> Any:
+    """A copy of what JSON can hold, of bounded depth and at most `limit` values."""
+    count = itertools.count()
+
+    def copy(item: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(count) > limit:
+            raise InvalidArgumentError(
+                f"{name} is nested more than {MAX_DEPTH} deep, or has over {limit:,} values"
+            )
+        if isinstance(item, Mapping):
+            return {text(f"a key in {name}", k): copy(v, depth + 1) for k, v in item.items()}
+        if isinstance(item, list | tuple):
+            return [copy(element, depth + 1) for element in item]
+        if isinstance(item, str):
+            return text(name, item)
+        if item is None or (isinstance(item, int | float) and abs(item) <= sys.float_info.max):
+            return item
+        raise invalid(f"each value in {name}", "one that JSON can hold", item)
+
+    return copy(value, 0)
 
 
 def path(name: str, value: Any) -> Path:

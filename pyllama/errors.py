@@ -37,6 +37,10 @@ class StateError(Error):
     """A saved state is damaged, or belongs to another model."""
 
 
+class OutputError(Error):
+    """A reply is not the value that was asked for: it was cut short, or failed validation."""
+
+
 class ClosedError(Error):
     """The object, or one that it depends on, has been closed."""
 

@@ -2,7 +2,6 @@
 #include "log.h"
 
 #include <atomic>
-#include <cstdio>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -33,13 +32,9 @@ void enqueue(ggml_log_level level, const char *text, void *) {
     }
 }
 
-// Without a hook, ggml starts a debugger on the dying process.
-void report_abort(const char *message) { std::fprintf(stderr, "llama.cpp aborted: %s\n", message); }
-
 const bool installed = [] {
     llama_log_set(enqueue, nullptr);
     mtmd_helper_log_set(enqueue, nullptr);
-    ggml_set_abort_callback(report_abort);
     return true;
 }();
 

@@ -43,6 +43,13 @@ set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/traits.cpp" TARGET_DIREC
   ggml_cpu_extra_compute_forward=stock_extra_compute_forward
   ggml_cpu_extra_work_size=stock_extra_work_size)
 
+target_sources(llama PRIVATE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp")
+if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  target_link_options(llama PRIVATE LINKER:--wrap=_Znwm,--wrap=fprintf,--wrap=__fprintf_chk)
+  set_property(SOURCE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp" TARGET_DIRECTORY llama
+    PROPERTY COMPILE_DEFINITIONS WRAPS_CALLS)
+endif()
+
 set(libraries ggml-base ggml llama mtmd)
 foreach(library ${libraries})
   string(MAKE_C_IDENTIFIER pyllama_stamp_${library} STAMP_FUNCTION)
@@ -50,7 +57,7 @@ foreach(library ${libraries})
   file(CONFIGURE OUTPUT "${stamp}" CONTENT [[
 #define STAMP_FUNCTION ${STAMP_FUNCTION}
 #define ENGINE_STAMP "${ENGINE_STAMP}"
-#include "${PROJECT_SOURCE_DIR}/cmake/stamp.c"
+#include "${PROJECT_SOURCE_DIR}/engine/stamp.c"
 ]])
   target_sources(${library} PRIVATE "${stamp}")
   set_target_properties(${library} PROPERTIES OUTPUT_NAME pyllama-${library})

@@ -17,8 +17,8 @@ target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
 target_compile_options(common PRIVATE -O2)
 
 Python_add_library(_native MODULE WITH_SOABI
-  module.cpp chat.cpp context.cpp logits.cpp sampling.cpp vocab.cpp)
-target_include_directories(_native PRIVATE ../pybind11 "${ENGINE_SOURCE}/src")
+  module.cpp chat.cpp context.cpp grammar.cpp logits.cpp sampling.cpp vocab.cpp)
+target_include_directories(_native PRIVATE ../engine ../pybind11 "${ENGINE_SOURCE}/src")
 target_link_libraries(_native PRIVATE common)
 install(TARGETS _native DESTINATION pyllama/capi)
 

@@ -16,6 +16,7 @@ PYBIND11_MODULE(_native, module) {
     });
     bind_chat(module);
     bind_context(module);
+    bind_grammar(module);
     bind_sampling(module);
     bind_vocab(module);
 }

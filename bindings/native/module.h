@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "llama.h"
+#include "logits.h"
 
 namespace py = pybind11;
 
@@ -19,7 +20,13 @@ T *borrow(Address address) {
     return reinterpret_cast<T *>(address);
 }
 
+inline Logits view(const py::buffer &row) {
+    const py::buffer_info info = row.request();
+    return {static_cast<float *>(info.ptr), static_cast<size_t>(info.size)};
+}
+
 void bind_chat(py::module_ &module);
 void bind_context(py::module_ &module);
+void bind_grammar(py::module_ &module);
 void bind_sampling(py::module_ &module);
 void bind_vocab(py::module_ &module);

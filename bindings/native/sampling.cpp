@@ -10,11 +10,6 @@ namespace {
 
 using Candidates = std::vector<llama_token_data>;
 
-Logits view(const py::buffer &row) {
-    const py::buffer_info info = row.request();
-    return {static_cast<float *>(info.ptr), static_cast<size_t>(info.size)};
-}
-
 // The engine's samplers misbehave on values that are not finite, and abort on an empty array.
 void keep_possible(llama_token_data_array &array) {
     auto *begin = array.data, *end = begin + array.size;
@@ -63,6 +58,13 @@ class Chain {
         }
     }
 
+    // How many of the best tokens can be picked, and which others. 0 means any.
+    std::pair<size_t, std::vector<llama_token>> reach() const {
+        std::vector<llama_token> edited = biased_;
+        edited.insert(edited.end(), recent_.begin(), recent_.end());
+        return {head_ ? head_ + edited.size() : 0, edited};
+    }
+
   private:
     llama_token_data_array apply(Logits logits) {
         head_ && head_ + biased_.size() + recent_.size() < logits.size / 16 ? gather_few(logits) : gather_all(logits);
@@ -80,9 +82,8 @@ class Chain {
     }
 
     void gather_few(Logits logits) {
-        std::vector<llama_token> ids = biased_;
-        ids.insert(ids.end(), recent_.begin(), recent_.end());
-        for (const auto &candidate : largest(logits, head_ + ids.size())) ids.push_back(candidate.id);
+        auto [count, ids] = reach();
+        for (const auto &candidate : largest(logits, count)) ids.push_back(candidate.id);
         // In order of id, as in a full array, so that ties fall the same way.
         std::sort(ids.begin(), ids.end());
         ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
@@ -125,6 +126,7 @@ void bind_sampling(py::module_ &module) {
         .def(py::init<const std::vector<Address> &, size_t, std::vector<llama_token>, size_t, size_t>())
         .def("select", on_row<&Chain::select>)
         .def("filter", on_row<&Chain::filter>)
+        .def("reach", &Chain::reach)
         .def("accept", &Chain::accept);
     module.def("summarize", summarize);
 }

@@ -1,4 +1,5 @@
 // Passes over a whole vocabulary.
+#include "common.h"
 #include "module.h"
 
 namespace {
@@ -34,10 +35,21 @@ py::bytes token_texts(Address address) {
     return texts;
 }
 
+// Every token's bytes, with control tokens spelled out.
+py::list pieces(Address address) {
+    const auto *vocab = borrow<llama_vocab>(address);
+    py::list pieces;
+    for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); ++token) {
+        pieces.append(py::bytes(common_token_to_piece(vocab, token, true)));
+    }
+    return pieces;
+}
+
 }  // namespace
 
 void bind_vocab(py::module_ &module) {
     module.def("tokens_with", tokens_with, WithoutGil());
     module.def("end_tokens", end_tokens, WithoutGil());
+    module.def("pieces", pieces);
     module.def("token_texts", token_texts);
 }

@@ -8,7 +8,7 @@ by one, and none holds the marker. Harmless text gets no cut, and so no unusual 
 import bisect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pyllama.errors import InvalidArgumentError
 
@@ -36,15 +36,21 @@ class Markers:
             pieces[-1:] = [stem, pieces[-1][len(stem) :]]
         return sentinel.join(pieces)
 
-    def unguard(self, rendered: str, sentinel: str) -> list[str]:
-        """The rendered text, cut wherever a marker would span a sentinel."""
-        as_json = f"\\u{ord(sentinel):04x}"
-        parts = rendered.replace(as_json, sentinel).split(sentinel)
-        if len(parts) == 1:
-            return parts
-        text, seams = "".join(parts), list(itertools.accumulate(map(len, parts[:-1])))
+    def unguard(self, parts: Sequence[tuple[str, bool]], sentinel: str) -> list[str]:
+        """The rendered text, cut wherever a marker would span a sentinel.
+
+        Parts are paired with whether they came from the user. A template's filters can make a new
+        marker in those, as by deleting a word from the middle of one, so they are searched again.
+        """
+        runs = itertools.groupby(parts, lambda part: part[1])
+        joined = (("".join(text for text, _ in run), is_input) for is_input, run in runs)
+        rendered = "".join(
+            sentinel.join(self.split(text)) if is_input else text for text, is_input in joined
+        )
+        pieces = rendered.replace(_as_json(sentinel), sentinel).split(sentinel)
+        text, seams = "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
         cuts = set()
-        for start, stop in self._find(text):
+        for start, stop in self._find(text) if seams else ():
             index = bisect.bisect_right(seams, start)
             if index < len(seams) and seams[index] < stop:
                 cuts.add(seams[index])
@@ -67,9 +73,13 @@ class Markers:
 def sentinel_for(text: str) -> str:
     """A character that `text` holds neither as it is nor as a JSON escape."""
     for sentinel in _SENTINELS:
-        if sentinel not in text and f"\\u{ord(sentinel):04x}" not in text:
+        if sentinel not in text and _as_json(sentinel) not in text:
             return sentinel
     raise InvalidArgumentError("the text holds all of U+FDD0 to U+FDEF, which are not characters")
+
+
+def _as_json(sentinel: str) -> str:
+    return f"\\u{ord(sentinel):04x}"
 
 
 def _cut(text: str, positions: list[int]) -> list[str]:

@@ -1,5 +1,6 @@
 """Checks OpenAI-style messages, and copies them so that the caller's later edits do not matter."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ from pyllama import _checks
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 Message = dict[str, Any]
-Messages = str | Sequence[Mapping[str, Any]]
+Messages = str | Sequence[Mapping[str, Any]] | Sequence[object]
+"""What the user says, as a str or a list of parts; or a list of message dicts."""
 
-_ROLE = _checks.Choice({role: role for role in ("system", "developer", "user", "assistant")})
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
+_FIELDS = ("role", "content", "tool_calls", *_TEXT_FIELDS)
 
 
 def checked(messages: Messages) -> list[Message]:
@@ -18,29 +22,79 @@ def checked(messages: Messages) -> list[Message]:
     given = _checks.items("messages", messages, "a str or a list of message dicts")
     if not given:
         raise InvalidArgumentError("messages is empty")
+    if all(isinstance(item, str) for item in given):
+        return [{"role": "user", "content": _content("the message", given)}]
     return [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
 
 
 def map_strings(value: Any, function: Callable[[str], str]) -> Any:
     """A copy of JSON-like data, with `function` applied to every string, keys too."""
+    if isinstance(value, _JsonText):
+        data = json.loads(value)
+        mapped = map_strings(data, function)
+        return value if mapped == data else json.dumps(mapped, ensure_ascii=False)
     if isinstance(value, str):
         return function(value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {function(key): map_strings(item, function) for key, item in value.items()}
     return [map_strings(item, function) for item in value] if isinstance(value, list) else value
+
+
+class _JsonText(str):
+    """A call's arguments. Templates decode them, so an escape in them could hide a marker."""
+
+    __slots__ = ()
 
 
 def _message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise _checks.invalid(name, "a dict with a role and content", message)
-    for key in message.keys() - {"role", "content", "name"}:
-        if message[key] is not None:
+    for key, value in message.items():
+        if key not in _FIELDS and value not in (None, []):  # OpenAI's replies have empty extras
             raise InvalidArgumentError(f"{name} has the unknown field {key!r}")
-    result = {"role": _ROLE(f"{name}.role", message.get("role"))}
-    result["content"] = _content(f"{name}.content", message.get("content"))
-    if message.get("name") is not None:
-        result["name"] = _text(f"{name}.name", message["name"])
+    role = _checks.text(f"{name}.role", message.get("role")).lower()
+    if role not in ROLES:
+        raise UnsupportedError(f"{name}.role is {role!r}, and the roles are {', '.join(ROLES)}")
+
+    result: Message = {"role": role, "content": None}
+    if message.get("content") is not None or not message.get("tool_calls"):
+        result["content"] = _content(f"{name}.content", message.get("content"))
+    for field in _TEXT_FIELDS:
+        if message.get(field) is not None:
+            result[field] = _text(f"{name}.{field}", message[field])
+    if message.get("tool_calls"):
+        if role != "assistant":
+            raise InvalidArgumentError(f"{name}.tool_calls needs the role 'assistant'")
+        calls = _checks.items(f"{name}.tool_calls", message["tool_calls"])
+        result["tool_calls"] = [_call(f"{name}.tool_calls[{i}]", c) for i, c in enumerate(calls)]
     return result
+
+
+def _call(name: str, call: Any) -> Message:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or call.get("type", "function") != "function":
+        raise _checks.invalid(name, "a dict whose 'function' has a name and arguments", call)
+    result: Message = {
+        "type": "function",
+        "function": {
+            "name": _checks.text(f"{name}.function.name", function.get("name")),
+            "arguments": _arguments(f"{name}.function.arguments", function.get("arguments") or {}),
+        },
+    }
+    if call.get("id") is not None:
+        result["id"] = _checks.text(f"{name}.id", call["id"])
+    return result
+
+
+def _arguments(name: str, arguments: Any) -> str:
+    try:
+        data = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, Mapping):
+        raise _checks.invalid(name, "a JSON object", arguments)
+    spelled = json.dumps(_checks.json_data(name, data), ensure_ascii=False)
+    return _JsonText(arguments if isinstance(arguments, str) else spelled)
 
 
 def _content(name: str, content: Any) -> Any:

@@ -35,9 +35,13 @@ class Encoder:
         """A user-defined token counts as a marker if it is spelled in `template_text`."""
         self._vocab = vocab
         self._n_ctx = n_ctx
-        added = (text for text in self._spell(vocab.user_defined_tokens) if _is_markup(text))
-        written = (text for text in added if text in template_text)
-        self.markers = Markers([*self._spell(vocab.control_tokens), *written])
+        added = self._spell(vocab.user_defined_tokens)
+        written = {
+            t: text for t, text in added.items() if _is_markup(text) and text in template_text
+        }
+        spellings = self._spell(vocab.control_tokens) | written
+        self.marker_tokens = frozenset(spellings)
+        self.markers = Markers(spellings.values())
 
     def prompt(self, prompt: PromptLike) -> list[int]:
         if isinstance(prompt, str):
@@ -48,6 +52,19 @@ class Encoder:
         if isinstance(text, str):
             return self._text(text, "a continuation", continues=True)
         return self._ids(text, "a continuation")
+
+    def spell(self, text: str) -> list[int]:
+        """Plain text, in the middle of a prompt."""
+        return self.pieces(self.markers.split(text), special=False, continues=True)
+
+    def markup(self, text: str) -> list[int]:
+        """A template's own text, as a model writes it: with no space added after a marker."""
+        vocab, tokens = self._vocab, []
+        for token in vocab.encode(text, add_special=False, parse_special=True):
+            if token in vocab.control_tokens or token in vocab.user_defined_tokens:
+                before, _, text = text.partition(self._spell([token])[token])
+                tokens += [*self.spell(before), token]
+        return tokens + self.spell(text)
 
     def pieces(self, pieces: Sequence[str], *, special: bool, continues: bool = False) -> list[int]:
         tokens: list[int] = []
@@ -94,8 +111,8 @@ class Encoder:
         adds_space = first and self._vocab.piece(first[0]).startswith(b" ")
         return self._vocab.encode("\n", add_special=False) if adds_space else []
 
-    def _spell(self, tokens: Iterable[int]) -> list[str]:
-        return [self._vocab.piece(token, special=True).decode(errors="replace") for token in tokens]
+    def _spell(self, tokens: Iterable[int]) -> dict[int, str]:
+        return {t: self._vocab.piece(t, special=True).decode(errors="replace") for t in tokens}
 
 
 def _is_markup(text: str) -> bool:

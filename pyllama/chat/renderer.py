@@ -1,61 +1,77 @@
-"""Renders messages with a model's chat template."""
+"""Renders a chat request into a prompt, and learns the markup in which the reply will come."""
 
-import contextlib
 import json
 from functools import cached_property
+from typing import NamedTuple
 
-from pyllama.chat import messages as chat_messages
 from pyllama.chat.markers import sentinel_for
-from pyllama.chat.messages import Message
+from pyllama.chat.markup import Markup
+from pyllama.chat.messages import map_strings
 from pyllama.chat.prompt import Encoder, Prompt, Raw
+from pyllama.chat.templates import Template
 from pyllama.core.model import ModelFile
-from pyllama.core.template import CompiledTemplate
-from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
+from pyllama.core.template import Inputs, Rendering
+from pyllama.errors import UnsupportedError
 
-_PROBES = [
-    [{"role": role, "content": "x"} for role in roles]
-    for roles in (("system", "user"), ("user", "assistant", "user"))
-]
+
+class Rendered(NamedTuple):
+    prompt: Prompt
+    syntax: Rendering
+    """The grammar, markup and parser of the reply."""
 
 
 class Renderer:
-    def __init__(self, model: ModelFile, n_ctx: int, template: str | None) -> None:
+    def __init__(self, model: ModelFile, n_ctx: int, source: str | None) -> None:
         self._vocab = model.vocab
         self._n_ctx = n_ctx
-        self._source = template or model.metadata.get("tokenizer.chat_template")
+        own = model.metadata.get("tokenizer.chat_template")
+        for_tools = None if source else model.metadata.get("tokenizer.chat_template.tool_use")
+        self._plain = Template(model.vocab, source or own or for_tools)
+        self._with_tools = Template(model.vocab, for_tools) if for_tools else self._plain
 
     @cached_property
     def encoder(self) -> Encoder:
-        """Templates may build a marker from a role, so their output counts as well as their source."""
-        texts = [str(self._source or "")]
-        for probe in _PROBES if self._vocab.user_defined_tokens else ():
-            with contextlib.suppress(UnsupportedError, EngineError):
-                texts.append(self._template.render(probe))
+        templates = {self._plain, self._with_tools} if self._vocab.user_defined_tokens else ()
+        texts = [text for template in templates for text in (template.source, *template.samples())]
         return Encoder(self._vocab, self._n_ctx, "\n".join(texts))
 
-    def render(self, messages: list[Message]) -> Prompt:
-        template, markers = self._template, self.encoder.markers
-        flat = json.dumps(messages, ensure_ascii=False)
-        self.encoder.require_plausible(len(flat))
-        sentinel = sentinel_for(flat)
-        guarded = chat_messages.map_strings(
-            messages, lambda text: text if isinstance(text, Raw) else markers.guard(text, sentinel)
-        )
-        try:
-            pieces = markers.unguard(template.render(guarded), sentinel)
-        except EngineError as error:
-            raise InvalidArgumentError(f"the chat template refused the messages: {error}") from None
-        return Prompt(
-            "".join(pieces), self.encoder.with_bos(self.encoder.pieces(pieces, special=True))
-        )
+    def template_for(self, inputs: Inputs) -> Template:
+        uses_tools = inputs.tools or any("tool_calls" in message for message in inputs.messages)
+        return self._with_tools if uses_tools else self._plain
 
-    @cached_property
-    def _template(self) -> CompiledTemplate:
-        if not self._source or not isinstance(self._source, str):
-            raise UnsupportedError(
-                "this model has no chat template: pass template= to LLM, or use complete()"
-            )
-        try:
-            return CompiledTemplate(self._vocab, self._source)
-        except EngineError as error:
-            raise UnsupportedError(f"the chat template does not compile: {error}") from None
+    def render(self, inputs: Inputs) -> Rendered:
+        template, encoder = self.template_for(inputs), self.encoder
+        inputs = template.showing(inputs)
+        data = [list(inputs.messages), list(inputs.tools), inputs.variables]
+        flat = json.dumps(data, ensure_ascii=False)
+        encoder.require_plausible(len(flat))
+        sentinel, raw = sentinel_for(flat), []
+
+        def guard(text: str) -> str:
+            if isinstance(text, Raw):
+                raw.append(text)
+                return text
+            return encoder.markers.guard(text, sentinel)
+
+        messages, tools, variables = guarded = map_strings(data, guard)
+        rendering = template.apply(
+            inputs._replace(messages=messages, tools=tools, variables=variables)
+        )
+        parts = [(text, is_input and not raw) for text, is_input in rendering.parts]
+        pieces = encoder.markers.unguard(parts, sentinel)
+        prompt = Prompt("".join(pieces), encoder.with_bos(encoder.pieces(pieces, special=True)))
+        if len(inputs.messages) == 1 and inputs.messages[0]["role"] == "system":
+            _require_in(prompt, inputs)
+        # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
+        reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
+        return Rendered(prompt, template.apply(inputs) if reaches_syntax else rendering)
+
+    def markup(self, inputs: Inputs, syntax: Rendering) -> Markup:
+        return Markup(self.template_for(inputs), self.encoder, self._vocab, inputs, syntax)
+
+
+def _require_in(prompt: Prompt, inputs: Inputs) -> None:
+    """With no system role, upstream puts the text into the next message, or drops it."""
+    content = inputs.messages[0]["content"]
+    if isinstance(content, str) and content.strip() not in prompt.text:
+        raise UnsupportedError("this chat template cannot show a system message on its own")

@@ -1,4 +1,4 @@
-"""Log-probabilities, straight from a row of logits."""
+"""Passes over a whole row of logits."""
 
 from pyllama.capi import _native
 from pyllama.core.engine import Floats
@@ -8,3 +8,8 @@ def top_logprobs(logits: Floats, count: int) -> tuple[float, list[tuple[int, flo
     """What to subtract from a logit to get its log-probability, and the `count` likeliest tokens."""
     normalizer, top = _native.summarize(logits, count)
     return normalizer, [(token, logit - normalizer) for token, logit in top]
+
+
+def apply_bitmask(logits: Floats, allowed: bytes) -> None:
+    """Rule out each token whose bit is clear."""
+    _native.apply_bitmask(logits, allowed)

@@ -14,6 +14,7 @@ from pyllama.capi import _native, lib
 from pyllama.core import engine
 from pyllama.core import stages as known
 from pyllama.core.engine import Floats, Pointer
+from pyllama.core.grammar import GrammarState, Reach
 from pyllama.core.handle import Handle, Resource
 from pyllama.core.stages import Stage
 from pyllama.core.vocab import Vocab
@@ -21,6 +22,7 @@ from pyllama.errors import EngineError, InvalidArgumentError
 
 Function = Callable[[Floats, Sequence[int]], object]
 """Takes the logits and the tokens sampled so far, and edits the logits in place."""
+Mask = Callable[[Floats, Reach], object]
 
 _INFILL_CANDIDATES = 1024  # it compares every pair
 check_seed = _checks.Integer(0, 2**64 - 1)
@@ -90,14 +92,14 @@ class Sampler(Resource):
         seed = int.from_bytes(os.urandom(4), "little") if self.seed is None else self.seed
         seed %= lib.LLAMA_DEFAULT_SEED  # that value would mean "random"
         picks = self.stages and isinstance(self.stages[-1], Stage) and self.stages[-1]._selects
-        self._steps: list[_native.Chain | Function] = []
+        self._steps: list[_native.Chain | GrammarState | Function] = []
         self._choosing = False
-        for is_native, group in itertools.groupby(
-            self.stages if picks else (*self.stages, known.Dist()), lambda s: isinstance(s, Stage)
-        ):
-            run: list[Any] = list(group)
+        stages = self.stages if picks else (*self.stages, known.Dist())
+        for is_native, group in itertools.groupby(stages, _joins_a_chain):
+            run: list[Any] = [s._start() if isinstance(s, known.Grammar) else s for s in group]
             self._steps += [self._chain(run, seed)] if is_native else run
         self._chains = [step for step in self._steps if isinstance(step, _native.Chain)]
+        self._grammars = [step for step in self._steps if isinstance(step, GrammarState)]
         del self._steps[-1]  # the chain that picks
 
     def _chain(self, stages: list[Stage], seed: int) -> _native.Chain:
@@ -107,28 +109,54 @@ class Sampler(Resource):
             lib.llama_sampler_chain_add(self.handle, pointers[-1])
         return _native.Chain([engine.address(p) for p in pointers], *_shortcut(stages))
 
-    def _choose(self, row: Floats) -> int:
+    def _choose(self, row: Floats, mask: Mask | None = None) -> int:
         """Pick a token from a checked row, which may be overwritten."""
         with self._handle.lock:
             _ = self.handle
             was_choosing, self._choosing = self._choosing, True
             try:
-                for step in self._steps:
-                    if isinstance(step, _native.Chain):
-                        _call(step.filter, row)
-                    else:
-                        _call_function(step, row, self._history)
+                if mask:
+                    mask(row, self._reach(0))
+                for index, step in enumerate(self._steps):
+                    self._run(step, index, row, mask)
                 return _call(self._chains[-1].select, row)
             finally:
                 self._choosing = was_choosing
 
-    def _accept(self, tokens: list[int], *, remember: bool = True) -> None:
+    def _run(
+        self,
+        step: _native.Chain | GrammarState | Function,
+        index: int,
+        row: Floats,
+        mask: Mask | None,
+    ) -> None:
+        if isinstance(step, _native.Chain):
+            _call(step.filter, row)
+        elif isinstance(step, GrammarState):
+            step.mask(row, self._reach(index + 1))
+        else:
+            _call_function(step, row, self._history)
+            if mask:  # a function may have brought a forbidden token back
+                mask(row, self._reach(index + 1))
+
+    def _reach(self, step: int) -> Reach:
+        """The tokens that the steps from this one on might pick."""
+        return Reach(*self._chains[-1].reach()) if step == len(self._steps) else Reach()
+
+    def _accept(self, tokens: list[int], *, prompt: bool = False) -> None:
+        """A prompt counts for the penalties, but is no part of the history or of a grammar's text."""
         with self._handle.lock:
             _ = self.handle
+            if not prompt:
+                for grammar, token in itertools.product(self._grammars, tokens):
+                    grammar.accept(token)
+                self._history += tokens
             for chain in self._chains:
                 chain.accept(tokens)
-            if remember:
-                self._history += tokens
+
+
+def _joins_a_chain(stage: object) -> bool:
+    return isinstance(stage, Stage) and not isinstance(stage, known.Grammar)
 
 
 def _call(method: Callable[[Floats], _checks.T], row: Floats) -> _checks.T:
@@ -180,7 +208,7 @@ def _check_order(stages: Sequence[object]) -> None:
 
 
 def _vocab_of(stages: Sequence[object]) -> Vocab | None:
-    users = (known.Dry, known.Infill, known.Mirostat)
+    users = (known.Dry, known.Grammar, known.Infill, known.Mirostat)
     vocabs = {stage.vocab for stage in stages if isinstance(stage, users)}
     if len(vocabs) > 1:
         raise InvalidArgumentError("a sampler's stages must all use the same model's vocab")

@@ -1,6 +1,7 @@
 """The engine's samplers, as values that describe one stage of a Sampler."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar
@@ -9,6 +10,7 @@ from pyllama import _checks
 from pyllama._checks import Integer, Number
 from pyllama.capi import ffi, lib
 from pyllama.core.engine import Pointer
+from pyllama.core.grammar import GrammarState, grammar_text
 from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
@@ -196,6 +198,20 @@ class Infill(Stage):
         if self.vocab.eos is None and lib.llama_vocab_eot(vocab) < 0:
             raise UnsupportedError("Infill needs a vocabulary with an end token")
         return lib.llama_sampler_init_infill(vocab)
+
+
+@dataclass(frozen=True)
+class Grammar(Stage):
+    """Keeps the tokens that a GBNF grammar allows: at once, or from the first of its `triggers`."""
+
+    vocab: Annotated[Vocab, _vocab] = field(repr=False)
+    text: Annotated[str, grammar_text]
+    root: Annotated[str, grammar_text] = "root"
+    triggers: Annotated[Sequence[str], _checks.texts] = ()
+
+    def _start(self) -> GrammarState:
+        patterns = [re.sub(r"[\\^$.|?*+()[\]{}]", r"\\\g<0>", word) for word in self.triggers]
+        return GrammarState(self.vocab, self.text, self.root, patterns)
 
 
 @dataclass(frozen=True)

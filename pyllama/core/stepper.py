@@ -2,23 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from pyllama.capi import _native, lib
+from pyllama.core import snapshots
 from pyllama.core.batch import Run
 from pyllama.core.context import Context
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Handle
-from pyllama.core.memory import PERISHABLE, Blob
+from pyllama.core.memory import Checkpoint
 
 Flag = _native.Flag
-
-
-class Checkpoint(NamedTuple):
-    """What a sequence would have to get back, to rewind to `position`."""
-
-    position: int
-    blob: Blob
 
 
 class Stepper(Context):
@@ -31,6 +24,10 @@ class Stepper(Context):
     def generates(self) -> bool:
         """Whether the model predicts each token from those before it, and from nothing else."""
         return self._gives_logits and not self._needs_one_pass and not self._has_encoder
+
+    @property
+    def fingerprints(self) -> tuple[str, str]:
+        return snapshots._fingerprints(self)
 
     @property
     def max_positions(self) -> int:
@@ -58,13 +55,9 @@ class Stepper(Context):
 
     def checkpoint(self, seq: int) -> Checkpoint:
         with self._handle.lock:
-            return Checkpoint(self.memory._end(seq), self.memory._read(seq, PERISHABLE))
+            return self.memory._checkpoint(seq)
 
     def rewind(self, seq: int, checkpoint: Checkpoint) -> bool:
         """Go back to a checkpoint of the same tokens. If that fails, the sequence is left empty."""
         with self._handle.lock:
-            if not self.memory._write(seq, checkpoint.blob, PERISHABLE):
-                return False
-            lib.llama_memory_seq_rm(self.memory.handle, seq, checkpoint.position, -1)
-            self.memory._histories[seq].cut(checkpoint.position)
-            return True
+            return self.memory._rewind(seq, checkpoint)

@@ -1,22 +1,60 @@
 """A chat template, compiled by upstream's Jinja engine."""
 
 import json
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from pyllama.capi import _native
+from pyllama.capi import _native, ffi, lib
 from pyllama.core import engine
 from pyllama.core.vocab import Vocab
+
+Rendering = _native.Rendering
+
+
+class Inputs(NamedTuple):
+    """JSON-like data, in the shapes of OpenAI's API."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = False
+    thinking: bool = True
+    continues: bool = False
+    variables: Mapping[str, Any] = {}
+
+
+def built_in_names() -> list[str]:
+    names = ffi.new("const char *[]", lib.llama_chat_builtin_templates(ffi.NULL, 0))
+    lib.llama_chat_builtin_templates(names, len(names))
+    return [engine.string(name) for name in names]
 
 
 class CompiledTemplate:
     def __init__(self, vocab: Vocab, source: str) -> None:
-        self._vocab = vocab  # pins the model
+        """`source` is Jinja, or a built-in name."""
+        self._vocab = vocab
+        self._is_jinja = source == "chatml" or source not in built_in_names()
         bos, eos = (
             "" if token is None else vocab.decode([token], special=True)
             for token in (vocab.bos, vocab.eos)
         )
         with vocab._model.lock:
             self._native = _native.Template(engine.address(vocab._text_vocab()), source, bos, eos)
+        abilities = json.loads(self._native.abilities())
+        self.calls_tools: bool = self._is_jinja and abilities["supports_tool_calls"]
+        self.calls_in_parallel: bool = abilities["supports_parallel_tool_calls"]
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        return self._native.render(json.dumps(messages))
+    def apply(self, inputs: Inputs) -> Rendering:
+        variables = {name: json.dumps(value) for name, value in inputs.variables.items()}
+        with self._vocab._model.lock:
+            _ = self._vocab.handle
+            return self._native.apply(
+                json.dumps(inputs.messages),
+                json.dumps(inputs.tools),
+                inputs.tool_choice,
+                inputs.parallel_tool_calls,
+                inputs.thinking,
+                inputs.continues,
+                self._is_jinja,
+                variables,
+            )

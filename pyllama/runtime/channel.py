@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal, NamedTuple
@@ -32,6 +32,8 @@ class Piece(NamedTuple):
     data: bytes
     tokens: Sequence[int]
     likelihoods: Sequence[Likelihood]
+    size: int = 0
+    """How many bytes of the output its token spells."""
 
 
 class Ending(NamedTuple):
@@ -96,19 +98,24 @@ class Channel:
         if self.ended or (seen is not None and len(self.pieces) > seen):
             _wake(wakers)
 
-    def wait(self, seen: int | None = None) -> None:
-        """Block as for `watch`. Ctrl-C cancels the request."""
-        gate = threading.Lock()
-        gate.acquire()
+    @contextlib.contextmanager
+    def cancelled_on_interrupt(self) -> Iterator[None]:
+        """A reader that Ctrl-C or its task's cancellation takes away will not be back."""
         try:
-            self.watch(gate.release, seen)
-            gate.acquire()
+            yield
         except BaseException:
             self.cancel()
             raise
 
+    def wait(self, seen: int | None = None) -> None:
+        """Block as for `watch`."""
+        gate = threading.Lock()
+        gate.acquire()
+        with self.cancelled_on_interrupt():
+            self.watch(gate.release, seen)
+            gate.acquire()
+
     async def await_(self, seen: int | None = None) -> None:
-        """Wait as for `watch`. Cancelling the task cancels the request."""
         import asyncio  # slow to import
 
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
@@ -117,12 +124,9 @@ class Channel:
             with contextlib.suppress(RuntimeError):  # the loop has been closed
                 loop.call_soon_threadsafe(ready.set)
 
-        try:
+        with self.cancelled_on_interrupt():
             self.watch(wake, seen)
             await ready.wait()
-        except BaseException:
-            self.cancel()
-            raise
 
 
 def _wake(wakers: deque[Waker]) -> None:

@@ -1,14 +1,19 @@
 """What a request does with logits. The scheduler gets them, and knows nothing of what follows."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from time import perf_counter
 from typing import Any
 
+from pyllama.core.context import Context
 from pyllama.core.engine import Floats
 from pyllama.core.logprobs import top_logprobs
 from pyllama.core.sampler import Sampler
+from pyllama.core.state import State
 from pyllama.core.vocab import Vocab
+from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.channel import Channel, Likelihood, Piece, Reason
+from pyllama.runtime.constraints import Constraint
 from pyllama.runtime.stops import StopFilter
 
 
@@ -23,12 +28,17 @@ class Job:
         self.n_prompt = channel.tally.prompt_tokens = len(tokens)
         self.max_length = len(tokens)
 
+    def seat(self, context: Context, seq: int) -> None:
+        """Learn which sequence holds the tokens. It is another after the job was set aside."""
+
     def observe(self, logits: Floats) -> None:
         """Take the logits that predict position `wanted`, then move it on or end the channel."""
         raise NotImplementedError
 
 
 class Generation(Job):
+    """Forced tokens join `tokens` ahead of `wanted`, and so are read in one step, unsampled."""
+
     def __init__(
         self,
         channel: Channel,
@@ -37,38 +47,79 @@ class Generation(Job):
         vocab: Vocab,
         n_ctx: int,
         options: Mapping[str, Any],
+        constraint: Constraint | None = None,
+        visible: Collection[int] = (),
     ) -> None:
+        """Control tokens are left out of the text, unless they are `visible`."""
         super().__init__(channel, prompt, len(prompt), cache=options.get("cache", True))
         self.max_length = min(n_ctx, len(prompt) + options.get("max_tokens", n_ctx))
         self._sampler = sampler
         self._vocab = vocab
-        self._end_tokens = frozenset() if options.get("ignore_eos") else vocab.end_tokens
+        self._constraint = constraint
+        self._visible = visible
+        self._ignore_eos = options.get("ignore_eos", False)
         self._top: int | None = options.get("logprobs")
         self._stops = StopFilter(options.get("stop", ()))
-        sampler._accept(prompt, remember=False)  # penalties count the prompt, as upstream's do
+        sampler._accept(prompt, prompt=True)
+        if constraint and self.max_length > len(prompt):
+            self._force(constraint)
+            self._emit_known(None)
 
     def observe(self, logits: Floats) -> None:
-        if self.wanted == self.n_prompt:
-            self.channel.tally.first_token = perf_counter()
-            if self.wanted == self.max_length:
-                return self._finish("length")
-        token = self._sampler._choose(logits if self._top is None else logits.copy())
-        if token in self._end_tokens:
-            return self._finish("stop")
+        tally = self.channel.tally
+        tally.first_token = tally.first_token or perf_counter()
+        if self.wanted == self.max_length:
+            return self._finish("length")
+        if self.wanted == len(self.tokens):
+            token = self._sample(logits if self._top is None else logits.copy())
+            if token in self._vocab.end_tokens:
+                return self._finish("stop")
+            self._append(token)
+            if self._constraint:
+                self._force(self._constraint)
+        return self._emit_known(logits)
+
+    def _sample(self, logits: Floats) -> int:
+        if self._constraint is None:
+            return self._sampler._choose(logits)
+        try:
+            return self._sampler._choose(logits, self._constraint.mask)
+        except InvalidArgumentError:
+            # ignore_eos rules the end out, and a complete grammar may rule out all the rest.
+            for end in self._vocab.end_tokens if self._ignore_eos else ():
+                if self._constraint.allows(end):
+                    return end
+            raise
+
+    def _append(self, token: int) -> None:
+        if self._constraint:
+            self._constraint.accept(token)
         self._sampler._accept([token])
         self.tokens.append(token)
-        return self._emit(token, logits)
 
-    def _emit(self, token: int, logits: Floats) -> None:
-        self.wanted += 1
-        data = self._stops.feed(self._vocab.piece(token) if self._vocab._has_text else b"")
-        likelihoods = () if self._top is None else (likelihood(logits, token, self._top),)
-        self.channel.put(Piece(data, (token,), likelihoods))
-        if self._stops.found is not None:
-            self.channel.tally.stop = self._stops.found
-            self._finish("stop")
-        elif self.wanted == self.max_length:
-            self._finish("length")
+    def _force(self, constraint: Constraint) -> None:
+        while forced := constraint.forced()[: self.max_length - len(self.tokens)]:
+            for token in forced:
+                self._append(token)
+
+    def _emit_known(self, logits: Floats | None) -> None:
+        """Send on what is known. With logprobs, each token has to wait for its own logits."""
+        while self.wanted < len(self.tokens) and (self._top is None or logits is not None):
+            self._emit(self.tokens[self.wanted], logits)
+            self.wanted, logits = self.wanted + 1, None
+            if self._stops.found is not None:
+                self.channel.tally.stop = self._stops.found
+                return self._finish("stop")
+        if self.wanted == len(self.tokens) and self._constraint and self._constraint.finished:
+            return self._finish("stop")
+        return self._finish("length") if self.wanted == self.max_length else None
+
+    def _emit(self, token: int, logits: Floats | None) -> None:
+        vocab = self._vocab
+        data = vocab.piece(token, special=token in self._visible) if vocab._has_text else b""
+        top = self._top
+        likelihoods = () if top is None or logits is None else (likelihood(logits, token, top),)
+        self.channel.put(Piece(self._stops.feed(data), (token,), likelihoods, len(data)))
 
     def _finish(self, reason: Reason) -> None:
         if held := self._stops.flush():
@@ -89,6 +140,29 @@ class Scoring(Job):
         self.wanted += 1
         if self.wanted == len(self._scored):
             self.channel.end("stop")
+
+
+class Saving(Job):
+    """Reads whatever of its tokens is not cached, and takes a snapshot."""
+
+    def __init__(self, channel: Channel, tokens: list[int]) -> None:
+        super().__init__(channel, tokens, len(tokens), cache=True)
+        self.state: State | None = None
+
+    def seat(self, context: Context, seq: int) -> None:
+        self._save = functools.partial(context.save, seq)
+
+    def observe(self, logits: Floats) -> None:
+        self.state = self._save()
+        self.channel.end("stop")
+
+
+class Loading(Job):
+    """Puts a snapshot into the prefix cache, and reads nothing."""
+
+    def __init__(self, channel: Channel, state: State) -> None:
+        super().__init__(channel, list(state.tokens or ()), len(state), cache=True)
+        self.state = state
 
 
 def likelihood(logits: Floats, token: int, top: int) -> Likelihood:

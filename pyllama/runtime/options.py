@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from pyllama import _checks
 from pyllama._checks import Choice, Integer, Number, boolean
 from pyllama.core import stages
+from pyllama.core.grammar import grammar_text
 from pyllama.core.sampler import Function, Sampler, check_seed
 from pyllama.core.stages import Stage, non_negative, probability, window
 from pyllama.core.vocab import Vocab
@@ -25,6 +26,17 @@ def _stops(name: str, value: Any) -> tuple[bytes, ...]:
             f"{name} takes at most {MAX_STOPS} strings, of at most {MAX_STOP_BYTES} bytes each"
         )
     return stops
+
+
+def _regex(name: str, value: Any) -> str:
+    return _checks.bounded(name, _checks.text(name, value))
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    choices = _checks.texts(name, _checks.items(name, value, "a list of strings"))
+    if not _checks.bounded(name, "".join(choices)):
+        raise InvalidArgumentError(f"{name} is empty")
+    return choices
 
 
 def _logprobs(name: str, value: Any) -> int | None:
@@ -47,6 +59,9 @@ class GenerationOptions(TypedDict, total=False):
     ignore_eos: Annotated[bool, boolean]
     logprobs: Annotated[int | None, _logprobs]
     cache: Annotated[bool, boolean]
+    regex: Annotated[str | None, _regex]
+    choices: Annotated[Sequence[str] | None, _choices]
+    grammar: Annotated[str | None, grammar_text]
     seed: Annotated[int | None, check_seed]
     sampler: Annotated[Sampler | Function | None, _sampler]
     logit_bias: Annotated[Mapping[int, float] | None, stages.token_biases]

@@ -4,8 +4,10 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pyllama.core.stepper import Checkpoint, Stepper
-from pyllama.errors import EngineError
+from pyllama.core.memory import Checkpoint
+from pyllama.core.state import State
+from pyllama.core.stepper import Stepper
+from pyllama.errors import ContextFullError, EngineError, UnsupportedError
 from pyllama.runtime import checkpoints
 from pyllama.runtime.planner import common_prefix
 
@@ -54,12 +56,27 @@ class PrefixCache:
         slot = self._slot_for(match)
         try:
             loaded = self._load(slot, match)
-        except EngineError:
+        except (EngineError, ContextFullError, UnsupportedError):
             loaded = False
         if not loaded:
             self._empty(slot)
         slot.busy, slot.shareable, slot.last_used = True, shareable, next(self._clock)
         return slot
+
+    def insert(self, state: State) -> None:
+        """Keep a snapshot as idle cache, if it is new and there is room. It is only a shortcut."""
+        tokens = list(state.tokens or ())
+        if self.find(tokens, len(tokens)).length == len(tokens):
+            return
+        slot = self.take(Match(), shareable=True)
+        while not slot.tokens:
+            try:
+                self._context.restore(state, slot.seq)
+                slot.tokens = tokens
+            except ContextFullError:
+                if not self.evict():
+                    break
+        self.release(slot)
 
     def release(self, slot: Slot) -> None:
         slot.busy, slot.last_used = False, next(self._clock)

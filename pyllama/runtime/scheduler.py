@@ -10,7 +10,7 @@ from pyllama.core.stepper import Stepper
 from pyllama.errors import ContextFullError, UnsupportedError
 from pyllama.runtime import checkpoints, planner
 from pyllama.runtime.drafting import MAX_DRAFT, Drafter
-from pyllama.runtime.jobs import Job
+from pyllama.runtime.jobs import Job, Loading
 from pyllama.runtime.planner import Demand, common_prefix
 from pyllama.runtime.prefix_cache import Match, PrefixCache, Slot, last_checkpoint
 
@@ -123,6 +123,10 @@ class Scheduler:
 
     def _start(self, job: Job) -> Running | None:
         """Give the request a slot, unless another is about to read a prefix that it can copy."""
+        if isinstance(job, Loading):
+            self.cache.insert(job.state)
+            job.channel.end("stop")
+            return None
         tally = job.channel.tally
         match = self.cache.find(job.tokens, job.wanted - 1) if job.cache else Match()
         self._leaders.pop(job, None)
@@ -130,7 +134,8 @@ class Scheduler:
             return None
         slot = self.cache.take(match, shareable=job.cache)
         if not tally.started:
-            tally.started, tally.cached_tokens = perf_counter(), len(slot.tokens)
+            tally.started, tally.cached_tokens = perf_counter(), min(len(slot.tokens), job.n_prompt)
+        job.seat(self.context, slot.seq)
         request = Running(job, slot, self._new_drafter() if self._new_drafter else None)
         if job.cache and self.cache.uses_checkpoints:
             request.cuts = {c for c in checkpoints.cuts(job.n_prompt) if c > len(slot.tokens)}
@@ -221,7 +226,8 @@ class Scheduler:
 
     def _mark(self, request: Running) -> None:
         held = len(request.slot.tokens)
-        due = request.streaming and held - last_checkpoint(request.slot) >= checkpoints.SPACING
+        distant = held - last_checkpoint(request.slot) >= checkpoints.SPACING
+        due = request.streaming and (distant or held == request.job.n_prompt)
         if (due or held in request.cuts) and request.job.cache and self.cache.uses_checkpoints:
             self.cache.add_checkpoint(request.slot, request.job.n_prompt)
         if request.cuts:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
 from pyllama.errors import ClosedError, InvalidArgumentError
@@ -46,6 +46,21 @@ class Worker:
         self._doorbell.put(None)
         if self._stopped:
             job.channel.end(ClosedError("this LLM is closed"))
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        """Wait for jobs that have no reader. Only closing can cancel one."""
+        try:
+            for job in jobs:
+                self.submit(job)
+            for job in jobs:
+                job.channel.wait()
+                if isinstance(outcome := job.channel.ending.outcome, BaseException):
+                    raise outcome
+                if outcome == "cancelled":
+                    raise ClosedError("this LLM is closed")
+        finally:
+            for job in jobs:
+                job.channel.cancel()
 
     def submit_later(self, channel: Channel, prepare: Prepare) -> None:
         """Render and tokenize on another thread, in order. Errors arrive through the channel."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -14,20 +15,24 @@ from pyllama import _checks
 from pyllama._progress import Progress, reporting
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Messages
+from pyllama.chat.options import ChatOptions, RenderOptions
 from pyllama.chat.prompt import Prompt, PromptLike
-from pyllama.chat.renderer import Renderer
+from pyllama.chat.templates import TemplateLike, source_of
 from pyllama.core import context_params
 from pyllama.core.handle import Closeable
 from pyllama.core.options import ModelOptions
-from pyllama.errors import ClosedError, ContextFullError, InvalidArgumentError
+from pyllama.errors import ClosedError
 from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Generation, Job, Scoring
-from pyllama.runtime.options import GenerationOptions, defaults_for, make_sampler
+from pyllama.runtime.jobs import Job
+from pyllama.runtime.options import GenerationOptions
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
 from pyllama.sources.model import Model
+from pyllama.tasks import conversation_file, scoring
+from pyllama.tasks.conversation import Conversation, Overflow, Schema
 from pyllama.tasks.many import run_many
-from pyllama.tasks.results import Reply, Score, Status
+from pyllama.tasks.preparer import Options, Preparer
+from pyllama.tasks.results import Reply, Score, Status, Value
 from pyllama.tasks.setup import Draft, LLMOptions, Setup, open_draft, open_model
 from pyllama.tasks.stream import Stream
 from pyllama.tasks.transcript import Transcript
@@ -66,7 +71,7 @@ class LLM(Closeable):
         parallel: int = 4,
         cache_tokens: int | None = None,
         checkpoint_bytes: int = 512 * 2**20,
-        template: str | None = None,
+        template: TemplateLike | None = None,
         draft: Draft = True,
         progress: Progress = False,
         **settings: Unpack[LLMOptions],
@@ -76,7 +81,7 @@ class LLM(Closeable):
         loading = {name: given.pop(name) for name in ModelOptions.__annotations__ if name in given}
         self.parallel = _checks.integer("parallel", parallel, 1, context_params.MAX_SEQUENCES)
         checkpoint_bytes = _checks.integer("checkpoint_bytes", checkpoint_bytes, 0, sys.maxsize)
-        template = None if template is None else _checks.text("template", template)
+        template = None if template is None else source_of(template)
 
         with ExitStack() as owned:
             self.model = open_model(source, loading, progress, owned)
@@ -90,30 +95,67 @@ class LLM(Closeable):
             self._workers = {os.getpid(): self._setup.start()}
             self._finalizer = weakref.finalize(self, _shut_down, self._workers, owned.pop_all())
         self.n_ctx = self._worker.scheduler.context.max_positions
-        self._renderer = Renderer(self.model, self.n_ctx, template)
-        self._defaults = defaults_for(self.model.metadata)
+        self._preparer = Preparer(self.model, self.n_ctx, template)
 
-    def chat(self, messages: Messages, **options: Unpack[GenerationOptions]) -> Reply:
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
         """Answer a str, or a list of OpenAI-style messages."""
-        return self.stream_chat(messages, **options).result()
+        return self.stream_chat(messages, schema=schema, **options).result()
 
-    def complete(self, prompt: PromptLike, **options: Unpack[GenerationOptions]) -> Reply:
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Reply[Value]:
         """Continue a str, a Raw str, a Prompt or token ids."""
-        return self.stream_complete(prompt, **options).result()
+        return self.stream_complete(prompt, schema=schema, **options).result()
 
-    async def achat(self, messages: Messages, **options: Unpack[GenerationOptions]) -> Reply:
-        return await self.stream_chat(messages, **options).aresult()
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
+        return await self.stream_chat(messages, schema=schema, **options).aresult()
 
-    async def acomplete(self, prompt: PromptLike, **options: Unpack[GenerationOptions]) -> Reply:
-        return await self.stream_complete(prompt, **options).aresult()
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Reply[Value]:
+        return await self.stream_complete(prompt, schema=schema, **options).aresult()
 
-    def stream_chat(self, messages: Messages, **options: Unpack[GenerationOptions]) -> Stream:
-        messages, renderer = chat_messages.checked(messages), self._renderer
-        return self._generate(lambda: renderer.render(messages).tokens, options)
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Value]:
+        prepare = functools.partial(self._preparer.chat, chat_messages.checked(messages))
+        return self._start(prepare, ChatOptions, schema, options)
 
-    def stream_complete(self, prompt: PromptLike, **options: Unpack[GenerationOptions]) -> Stream:
-        prompt, renderer = prompt.copy() if isinstance(prompt, list) else prompt, self._renderer
-        return self._generate(lambda: renderer.encoder.prompt(prompt), options)
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Stream[Value]:
+        prepare = functools.partial(
+            self._preparer.completion, prompt.copy() if isinstance(prompt, list) else prompt
+        )
+        return self._start(prepare, GenerationOptions, schema, options)
 
     @overload
     def chat_many(
@@ -122,8 +164,9 @@ class LLM(Closeable):
         *,
         errors: Literal["raise"] = "raise",
         progress: Progress = False,
-        **options: Unpack[GenerationOptions],
-    ) -> list[Reply]: ...
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
     @overload
     def chat_many(
         self,
@@ -131,8 +174,9 @@ class LLM(Closeable):
         *,
         errors: Literal["return"],
         progress: Progress = False,
-        **options: Unpack[GenerationOptions],
-    ) -> list[Reply | Exception]: ...
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value] | Exception]: ...
     def chat_many(
         self,
         prompts: Iterable[Messages],
@@ -141,8 +185,8 @@ class LLM(Closeable):
         progress: Progress = False,
         **options: Any,
     ) -> list[Any]:
-        """The replies in order. With `errors="return"`, a failed one's exception takes its place."""
-        return self._many(self.stream_chat, prompts, errors, progress, options)
+        """The replies in order. With `errors="return"`, a failure stands in its reply's place."""
+        return self._many(self.stream_chat, ChatOptions, prompts, errors, progress, options)
 
     @overload
     def complete_many(
@@ -151,8 +195,9 @@ class LLM(Closeable):
         *,
         errors: Literal["raise"] = "raise",
         progress: Progress = False,
+        schema: type[Value] | Schema = None,
         **options: Unpack[GenerationOptions],
-    ) -> list[Reply]: ...
+    ) -> list[Reply[Value]]: ...
     @overload
     def complete_many(
         self,
@@ -160,8 +205,9 @@ class LLM(Closeable):
         *,
         errors: Literal["return"],
         progress: Progress = False,
+        schema: type[Value] | Schema = None,
         **options: Unpack[GenerationOptions],
-    ) -> list[Reply | Exception]: ...
+    ) -> list[Reply[Value] | Exception]: ...
     def complete_many(
         self,
         prompts: Iterable[PromptLike],
@@ -171,23 +217,62 @@ class LLM(Closeable):
         **options: Any,
     ) -> list[Any]:
         """As `chat_many`, for `complete`."""
-        return self._many(self.stream_complete, prompts, errors, progress, options)
+        return self._many(
+            self.stream_complete, GenerationOptions, prompts, errors, progress, options
+        )
 
-    def render(self, messages: Messages) -> Prompt:
+    def render(self, messages: Messages, **options: Unpack[RenderOptions]) -> Prompt:
         """The prompt that `chat` would read."""
         _ = self._worker
-        return self._renderer.render(chat_messages.checked(messages))
+        checked = _checks.checked(options, RenderOptions)
+        return self._preparer.render(chat_messages.checked(messages), checked).prompt
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        overflow: Overflow = "raise",
+        max_rounds: int = 8,
+        **options: Unpack[ChatOptions],
+    ) -> Conversation:
+        """`options` hold for every turn. In each, the model may call tools `max_rounds` times."""
+        opening = (
+            [] if system is None else chat_messages.checked([{"role": "system", "content": system}])
+        )
+        return Conversation(self, opening, overflow, max_rounds, options)
+
+    def load_conversation(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overflow: Overflow | None = None,
+        max_rounds: int | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Conversation:
+        """A file holds its tools' descriptions, but no code: pass the functions again as `tools`."""
+        saved = conversation_file.load(self, path)
+        rounds = saved.max_rounds if max_rounds is None else max_rounds
+        return Conversation(
+            self,
+            saved.messages,
+            overflow or saved.overflow,
+            rounds,
+            {"tools": saved.tools, **options},
+        )
 
     def score(self, prompt: PromptLike, continuations: Iterable[PromptLike]) -> list[Score]:
         """How likely each continuation is to follow the prompt, which is read once."""
-        encoder = self._renderer.encoder
+        worker, encoder = self._worker, self._preparer.renderer.encoder
         prefix = encoder.prompt(prompt)
         tails = _checks.items("continuations", continuations, "a list of continuations")
-        return self._score([prefix + encoder.continuation(tail) for tail in tails], len(prefix))
+        return scoring.score(
+            worker, [prefix + encoder.continuation(tail) for tail in tails], len(prefix), self.n_ctx
+        )
 
     def perplexity(self, text: PromptLike) -> float:
         """Over every token but the first, which is BOS if the model has one."""
-        logprob, each = self._score([self._renderer.encoder.prompt(text)], 1)[0]
+        worker, tokens = self._worker, self._preparer.renderer.encoder.prompt(text)
+        logprob, each = scoring.score(worker, [tokens], 1, self.n_ctx)[0]
         return math.exp(min(-logprob / len(each), 700))
 
     def status(self) -> Status:
@@ -221,80 +306,47 @@ class LLM(Closeable):
                 worker.stop()
         return self._workers[process]
 
-    def _generate(self, tokenize: Callable[[], list[int]], given: Mapping[str, Any]) -> Stream:
-        options, worker = _checks.checked(given, GenerationOptions), self._worker
-        channel, vocab, n_ctx, defaults = Channel(), self.model.vocab, self.n_ctx, self._defaults
-        stream = Stream(
-            Transcript(channel, with_logprobs=options.get("logprobs") is not None), self
-        )
-
-        def prepare() -> Job:
-            tokens = tokenize()
-            _require_room(len(tokens), len(tokens) + 1, n_ctx)
-            return Generation(
-                channel, tokens, make_sampler(options, defaults, vocab), vocab, n_ctx, options
-            )
-
+    def _start(
+        self,
+        prepare: Callable[[Options, Transcript], Job],
+        table: type,
+        schema: object,
+        given: Options,
+    ) -> Stream[Any]:
+        options, worker = _checks.checked(given, table, beside=["schema"]), self._worker
+        options |= {} if schema is None else {"schema": schema}
+        transcript = Transcript(Channel(), with_logprobs=options.get("logprobs") is not None)
+        stream: Stream[Any] = Stream(transcript, self)
         if _in_event_loop():
-            worker.submit_later(channel, prepare)
+            worker.submit_later(transcript.channel, functools.partial(prepare, options, transcript))
         else:
-            worker.submit(prepare())
+            worker.submit(prepare(options, transcript))
         return stream
 
     def _many(
         self,
-        start: Callable[..., Stream],
+        start: Callable[..., Stream[Any]],
+        table: type,
         prompts: Iterable[Any],
         errors: str,
         progress: Progress,
-        options: Mapping[str, Any],
-    ) -> list[Reply | Exception]:
-        _checks.checked(options, GenerationOptions, beside=["errors", "progress"])
-        items, keep_errors = (
-            _checks.items("prompts", prompts, "a list of prompts"),
-            _ERRORS("errors", errors),
+        options: Options,
+    ) -> list[Reply[Any] | Exception]:
+        _checks.checked(
+            {k: v for k, v in options.items() if k != "schema"},
+            table,
+            beside=["errors", "progress", "schema"],
         )
+        items = _checks.items("prompts", prompts, "a list of prompts")
+        keep_errors = _ERRORS("errors", errors)
         with reporting(progress, "Generating") as report:
             return run_many(
                 items,
-                lambda item: start(item, **options),
+                functools.partial(start, **options),
                 2 * self.parallel,
                 report,
                 keep_errors=keep_errors,
             )
-
-    def _score(self, sequences: list[list[int]], start: int) -> list[Score]:
-        worker = self._worker
-        for tokens in sequences:
-            _require_room(start, len(tokens), self.n_ctx)
-            if len(tokens) <= start:
-                raise InvalidArgumentError("there is no token to score: the text is too short")
-        jobs = [Scoring(Channel(), tokens, start) for tokens in sequences]
-        try:
-            for job in jobs:
-                worker.submit(job)
-            return [_score_of(job.channel) for job in jobs]
-        finally:
-            for job in jobs:
-                job.channel.cancel()
-
-
-def _score_of(channel: Channel) -> Score:
-    channel.wait()
-    if (outcome := channel.ending.outcome) != "stop":
-        raise outcome if isinstance(outcome, BaseException) else ClosedError("this LLM is closed")
-    logprobs = [piece.likelihoods[0].logprob for piece in channel.pieces]
-    return Score(sum(logprobs), logprobs)
-
-
-def _require_room(prompt: int, needed: int, n_ctx: int) -> None:
-    if not prompt:
-        raise InvalidArgumentError("the prompt is empty, and the model needs a token to start from")
-    if needed > n_ctx:
-        message = (
-            f"a prompt of {prompt} tokens and what follows it need {needed}, and n_ctx is {n_ctx}"
-        )
-        raise ContextFullError(message, needed, n_ctx)
 
 
 def _in_event_loop() -> bool:

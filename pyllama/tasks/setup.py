@@ -17,6 +17,7 @@ from pyllama.runtime.scheduler import Scheduler
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
 from pyllama.sources.model import Model
+from pyllama.tasks.encoding.kinds import wrong_kind
 
 Draft = bool | Source | Model | None
 
@@ -85,10 +86,7 @@ class Setup:
         context = Stepper(model, n_ctx=self.n_ctx, n_seq=n_seq, cache_tokens=pool, **settings)
         if not context.generates:
             context.close()
-            raise UnsupportedError(
-                f"LLM needs a model that predicts the next token, and {model.architecture} does "
-                "not: use it through Context"
-            )
+            raise wrong_kind(model, "LLM needs a model that predicts the next token")
         return context
 
     def _drafter(self, target: Stepper, contexts: ExitStack) -> Callable[[], Drafter] | None:

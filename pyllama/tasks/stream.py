@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, Generic
 
 from pyllama.core.handle import Closeable
-from pyllama.tasks.results import Chunk, Reply
+from pyllama.tasks.results import Chunk, Reply, Value
 from pyllama.tasks.transcript import Transcript
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_QUICK = 0.002  # seconds of parsing that an event loop will not miss
 
-class Stream(Closeable):
-    """It is generated whether or not it is read. Dropping or closing it cancels it."""
 
-    def __init__(self, transcript: Transcript, owner: object) -> None:
-        self._transcript = transcript
-        self._channel = transcript.channel
-        self._owner = owner  # keeps the LLM running
-
-    def result(self) -> Reply:
-        """Wait for the whole reply."""
-        self._channel.wait()
-        return self._transcript.reply()
-
-    async def aresult(self) -> Reply:
-        await self._channel.await_()
-        return self._transcript.reply()
+class Cancellable(Closeable):
+    """Leaving `with` or `async with`, or dropping the object, cancels it."""
 
     def cancel(self) -> None:
-        """End the reply where it is, at once and from any thread."""
-        self._channel.cancel()
+        raise NotImplementedError
 
     def close(self) -> None:
         self.cancel()
@@ -42,18 +30,8 @@ class Stream(Closeable):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Chunk:
-        while (chunk := self._take(StopIteration)) is None:
-            self._channel.wait(self._transcript.seen)
-        return chunk
-
     def __aiter__(self) -> Self:
         return self
-
-    async def __anext__(self) -> Chunk:
-        while (chunk := self._take(StopAsyncIteration)) is None:
-            await self._channel.await_(self._transcript.seen)
-        return chunk
 
     async def __aenter__(self) -> Self:
         return self
@@ -61,8 +39,56 @@ class Stream(Closeable):
     async def __aexit__(self, *exception: object) -> None:
         self.cancel()
 
+
+class Stream(Cancellable, Generic[Value]):
+    """It is generated whether or not it is read."""
+
+    def __init__(self, transcript: Transcript, owner: object) -> None:
+        self._transcript = transcript
+        self._channel = transcript.channel
+        self._owner = owner  # keeps the LLM running
+
+    def result(self) -> Reply[Value]:
+        """Wait for the whole reply."""
+        self._channel.wait()
+        return self._transcript.reply()
+
+    async def aresult(self) -> Reply[Value]:
+        import asyncio  # slow to import
+
+        await self._channel.await_()
+        return await asyncio.to_thread(self._transcript.reply)
+
+    def cancel(self) -> None:
+        """End the reply where it is, at once and from any thread."""
+        self._channel.cancel()
+
+    def __next__(self) -> Chunk:
+        transcript = self._transcript
+        with self._channel.cancelled_on_interrupt():
+            while (chunk := self._take(StopIteration)) is None:
+                self._channel.wait(transcript.seen)
+                if pause := transcript.pause:
+                    time.sleep(pause)
+                transcript.update()
+        return chunk
+
+    async def __anext__(self) -> Chunk:
+        import asyncio
+
+        transcript = self._transcript
+        with self._channel.cancelled_on_interrupt():
+            while (chunk := self._take(StopAsyncIteration)) is None:
+                await self._channel.await_(transcript.seen)
+                if pause := transcript.pause:
+                    await asyncio.sleep(pause)
+                if transcript.parse_seconds > _QUICK:
+                    await asyncio.to_thread(transcript.update)
+                else:
+                    transcript.update()
+        return chunk
+
     def _take(self, stop: type[Exception]) -> Chunk | None:
-        self._transcript.update()
         complete = self._transcript.complete
         try:
             return self._transcript.unread.popleft()

@@ -1,58 +1,121 @@
-"""Turns a channel's bytes and tokens into chunks and a reply. The reader pays for it, not the worker."""
+"""Turns a channel's pieces into chunks and a reply. The reader pays for that, not the worker."""
 
 import codecs
+import json
 import threading
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from pyllama.runtime.channel import Channel, Piece
-from pyllama.tasks.results import Chunk, Logprob, Reply, Timings, Usage
+from pyllama import _checks
+from pyllama.chat.parsing import Call, Delta, Parser, Parts
+from pyllama.chat.tools import Tool
+from pyllama.runtime.channel import Channel, Piece, Reason
+from pyllama.tasks.results import Chunk, Logprob, Reply, Timings, ToolCall, Usage
+
+# A parse costs time in proportion to all the output so far. So the next waits this many times as long
+# as the last one took, but no longer than a reader would notice.
+_PATIENCE = 50
+_LONGEST_HOLD = 0.08
 
 
 class Transcript:
     def __init__(self, channel: Channel, *, with_logprobs: bool) -> None:
         self.channel = channel
+        self.parser: Parser | None = None
+        self.tools: Mapping[str, Tool] = {}
+        self.convert: Callable[[str], Any] | None = None
+        """These three are set before the request is submitted."""
         self.seen = 0
-        """How many of the channel's pieces have become chunks."""
+        """How many of the channel's pieces have been taken."""
         self.complete = False
         self.unread: deque[Chunk] = deque()
+        self.parse_seconds = 0.0
+        self._parsed_at = 0.0
         self._with_logprobs = with_logprobs
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._chunks: list[Chunk] = []
-        self._textless: list[Piece] = []
-        self._lock = threading.Lock()
+        self._unsent: list[Piece] = []
+        self._reply: Reply[Any] | None = None
+        self._lock = threading.RLock()
+
+    @property
+    def pause(self) -> float:
+        """How long a reader should wait before its next `update`."""
+        due = self._parsed_at + min(_PATIENCE * self.parse_seconds, _LONGEST_HOLD)
+        return 0 if self.channel.ended else max(due - time.perf_counter(), 0)
 
     def update(self) -> None:
         with self._lock:
-            if self.complete:
-                return
             available = len(self.channel.pieces)
             if ended := self.channel.ended:
                 available = self.channel.ending.pieces
-            for piece in self.channel.pieces[self.seen : available]:
-                self._textless.append(piece)
-                if text := self._decoder.decode(piece.data):
-                    self._add(text)
-            self.seen = available
-            if ended and ((text := self._decoder.decode(b"", final=True)) or self._textless):
-                self._add(text)
+            if self.complete or not (ended or available > self.seen):
+                return
+            pieces, self.seen = self.channel.pieces[self.seen : available], available
+            self._parse(self.parser, pieces, ended) if self.parser else self._decode(pieces, ended)
             self.complete = ended
 
-    def reply(self) -> Reply:
+    def reply(self) -> Reply[Any]:
         """Once the channel has ended."""
-        outcome, _, finished = self.channel.ending
+        outcome = self.channel.ending.outcome
         if isinstance(outcome, BaseException):
             raise outcome
-        self.update()
-        tally = self.channel.tally
+        with self._lock:
+            self.update()
+            self._reply = self._reply or self._build(outcome)
+            return self._reply
+
+    def _decode(self, pieces: list[Piece], ended: bool) -> None:
+        for piece in pieces:
+            self._unsent.append(piece)
+            self._add(Delta(self._decoder.decode(piece.data)), last=False)
+        if ended:
+            self._add(Delta(self._decoder.decode(b"", final=True)), last=True)
+
+    def _parse(self, parser: Parser, pieces: list[Piece], ended: bool) -> None:
+        start = time.thread_time()
+        self._unsent += pieces
+        for piece in pieces:
+            parser.feed(piece)
+        cut_short = ended and (
+            self.channel.ending.outcome != "stop" or bool(self.channel.tally.stop)
+        )
+        self._add(parser.finish(cut_short=cut_short) if ended else parser.advance(), last=ended)
+        self.parse_seconds, self._parsed_at = time.thread_time() - start, time.perf_counter()
+
+    def _add(self, delta: Delta, *, last: bool) -> None:
+        """Tokens that have no text yet go with the next chunk."""
+        if not (any(delta) or (last and self._unsent)):
+            return
+        pieces, self._unsent = self._unsent, []
+        tokens = [token for piece in pieces for token in piece.tokens]
+        odds = (likelihood for piece in pieces for likelihood in piece.likelihoods)
+        logprobs = [Logprob(token, *pair) for token, pair in zip(tokens, odds, strict=False)]
+        chunk = Chunk(
+            delta.text,
+            delta.reasoning,
+            list(delta.calls),
+            tokens,
+            logprobs if self._with_logprobs else None,
+        )
+        self._chunks.append(chunk)
+        self.unread.append(chunk)
+
+    def _build(self, reason: Reason) -> Reply[Any]:
+        tally, finished = self.channel.tally, self.channel.ending.time
+        parts = self.parser.parts if self.parser else Parts("".join(c.text for c in self._chunks))
         tokens = [token for chunk in self._chunks for token in chunk.tokens]
         logprobs = [entry for chunk in self._chunks for entry in chunk.logprobs or ()]
-        started, first = (
-            min(time or finished, finished) for time in (tally.started, tally.first_token)
-        )
+        stop = tally.stop.decode() if tally.stop and reason == "stop" else None
+        started, first = (min(t or finished, finished) for t in (tally.started, tally.first_token))
+        value, problem = self._value(parts.text, f"the stop string {stop!r}" if stop else reason)
         return Reply(
-            text="".join(chunk.text for chunk in self._chunks),
-            finish_reason=outcome,
+            text=parts.text,
+            finish_reason="tool_calls" if parts.calls and reason == "stop" else reason,
+            reasoning=parts.reasoning,
+            tool_calls=[_validated(call, self.tools) for call in parts.calls],
             tokens=tokens,
             usage=Usage(
                 tally.prompt_tokens,
@@ -63,17 +126,33 @@ class Transcript:
             ),
             timings=Timings(started - tally.created, first - started, finished - first),
             logprobs=logprobs if self._with_logprobs else None,
-            stop=tally.stop.decode() if tally.stop and outcome == "stop" else None,
+            stop=stop,
+            _value=value,
+            _problem=problem,
         )
 
-    def _add(self, text: str) -> None:
-        pieces, self._textless = self._textless, []
-        tokens = [token for piece in pieces for token in piece.tokens]
-        chunk = Chunk(text, tokens, _logprobs(pieces) if self._with_logprobs else None)
-        self._chunks.append(chunk)
-        self.unread.append(chunk)
+    def _value(self, text: str, ending: str) -> tuple[Any, str | None]:
+        if self.convert is None:
+            return None, None
+        if ending != "stop":  # what is there may well be valid, as 12 is on the way to 123
+            return None, f"it was cut short ({ending})"
+        try:
+            return self.convert(text), None
+        except ValueError as error:
+            return None, str(error)
 
 
-def _logprobs(pieces: Sequence[Piece]) -> list[Logprob]:
-    pairs = (pair for p in pieces for pair in zip(p.tokens, p.likelihoods, strict=True))
-    return [Logprob(token, *likelihood) for token, likelihood in pairs]
+def _validated(call: Call, tools: Mapping[str, Tool]) -> ToolCall:
+    """Upstream's grammars drop bounds and patterns, so the whole schema is checked here."""
+    arguments, spelled = {}, call.arguments.strip() or "{}"
+    try:
+        data = _checks.json_data("the arguments", json.loads(spelled))
+        arguments = _checks.instance("the arguments", data, dict, "a JSON object")
+        if call.name not in tools:
+            raise ValueError("there is no such tool")
+        tools[call.name].parameters.load(spelled)
+    except (ValueError, RecursionError) as error:
+        return ToolCall(
+            call.id, call.name, arguments, spelled, f"invalid call of {call.name}: {error}"
+        )
+    return ToolCall(call.id, call.name, arguments, spelled)

@@ -12,12 +12,12 @@ from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama.capi import ffi, lib
-from pyllama.core.threads import usable_cpus
+from pyllama.core.threads import count
 
 pytestmark = pytest.mark.skipif(
     b"AVX2 = 1" not in ffi.string(lib.llama_print_system_info()), reason="the kernels need AVX2"
 )
-THREADS = [1, 2] if usable_cpus() > 1 else [1]
+THREADS = sorted({1, min(2, count(None))})
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 

@@ -127,7 +127,7 @@ def test_every_sampler_of_the_engine_has_a_stage():
     }
     spelled = {name.lower() for name in s.__all__} | {"temp", "tempext"}
     missing = {name for name in in_c if name.replace("_", "") not in spelled}
-    assert missing == {"grammar", "grammar_lazy_patterns"}
+    assert missing == {"grammar_lazy_patterns"}, "which is Grammar with triggers"
 
 
 @given(

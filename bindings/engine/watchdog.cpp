@@ -1,0 +1,75 @@
+// Compiled into libllama, whose calls of operator new the linker routes through here. A grammar can
+// send the engine into an endless or exponential loop, but every such loop allocates.
+#include "watchdog.h"
+
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <ctime>
+#include <stdexcept>
+
+#include "llama.h"
+
+namespace {
+
+constexpr size_t kMaxBytes = size_t{1} << 30;  // in all, freed or not
+
+struct Watch {
+    double deadline;  // 0 when the thread is not watched
+    size_t bytes, allocations;
+};
+thread_local Watch watch;
+
+double thread_seconds() {
+    timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+// Without a hook, ggml starts a debugger on the dying process.
+void on_abort(const char *message) {
+    if (watch.deadline) throw std::runtime_error(message);
+    std::fprintf(stderr, "llama.cpp aborted: %s\n", message);
+}
+
+const auto previous_hook = ggml_set_abort_callback(on_abort);
+
+}  // namespace
+
+extern "C" void pyllama_watch(double seconds) { watch = {seconds ? thread_seconds() + seconds : 0, 0, 0}; }
+
+#ifdef WRAPS_CALLS
+extern "C" void *__real__Znwm(size_t size);
+
+extern "C" void *__wrap__Znwm(size_t size) {
+    Watch &own = watch;
+    if (own.deadline && ((own.bytes += size) > kMaxBytes || (++own.allocations % 256 == 0 && thread_seconds() > own.deadline))) {
+        own.deadline = 0;  // unwinding may allocate too
+        throw std::runtime_error("it takes too much time or memory: it is ambiguous or left-recursive");
+    }
+    return __real__Znwm(size);
+}
+
+// The grammar's parser prints why it failed. Under the watchdog that goes to the log instead.
+static int print(FILE *file, const char *format, va_list arguments) {
+    if (file != stderr || !watch.deadline) return std::vfprintf(file, format, arguments);
+    char text[200];
+    const int length = std::vsnprintf(text, sizeof text - 1, format, arguments);
+    std::strcpy(text + std::strcspn(text, "\n"), "\n");  // the rest repeats the grammar
+    ggml_log_callback log;
+    void *user_data;
+    llama_log_get(&log, &user_data);
+    log(GGML_LOG_LEVEL_ERROR, text, user_data);
+    return length;
+}
+
+#define PRINT_THROUGH                                  \
+    va_list arguments;                                 \
+    va_start(arguments, format);                       \
+    const int length = print(file, format, arguments); \
+    va_end(arguments);                                 \
+    return length
+
+extern "C" int __wrap_fprintf(FILE *file, const char *format, ...) { PRINT_THROUGH; }
+extern "C" int __wrap___fprintf_chk(FILE *file, int, const char *format, ...) { PRINT_THROUGH; }
+#endif

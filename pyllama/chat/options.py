@@ -1,0 +1,81 @@
+"""The options of a chat, and the template's inputs that they describe."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypedDict
+
+from pyllama import _checks
+from pyllama._checks import boolean
+from pyllama.chat.messages import Message
+from pyllama.chat.tools import Tool, ToolLike, tool_list
+from pyllama.core.template import Inputs
+from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.options import GenerationOptions
+
+_MODES = ("auto", "none", "required")
+_SET_BY_OPTIONS = {
+    "messages": "messages",
+    "tools": "tools=",
+    "add_generation_prompt": "continue_final_message=",
+}
+
+
+def _tool_choice(name: str, value: Any) -> str:
+    function = value.get("function") if isinstance(value, Mapping) else None  # OpenAI's form
+    return _checks.text(name, function.get("name") if isinstance(function, Mapping) else value)
+
+
+def _thinking(name: str, value: Any) -> bool | int:
+    return value if isinstance(value, bool) else _checks.integer(name, value)
+
+
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    variables: dict[str, Any] = _checks.json_data(name, value)
+    _checks.instance(name, variables, dict, "a dict")
+    for reserved in variables.keys() & _SET_BY_OPTIONS:
+        raise InvalidArgumentError(
+            f"{name} cannot set {reserved!r}: use {_SET_BY_OPTIONS[reserved]}"
+        )
+    return variables
+
+
+class RenderOptions(TypedDict, total=False):
+    """docs/chat.md says what each does."""
+
+    tools: Annotated[Sequence[ToolLike] | None, tool_list]
+    tool_choice: Annotated[str | Mapping[str, Any] | None, _tool_choice]
+    parallel_tool_calls: Annotated[bool | None, boolean]
+    thinking: Annotated[bool | int | None, _thinking]
+    template_variables: Annotated[Mapping[str, Any] | None, _variables]
+    continue_final_message: Annotated[bool, boolean]
+
+
+class ChatOptions(GenerationOptions, RenderOptions, total=False):
+    pass
+
+
+def reasoning_budget(options: Mapping[str, Any]) -> int | None:
+    thinking = options.get("thinking", options.get("template_variables", {}).get("enable_thinking"))
+    return int(thinking) if isinstance(thinking, int) and thinking is not True else None
+
+
+def inputs_for(
+    messages: list[Message], tools: Mapping[str, Tool], options: Mapping[str, Any]
+) -> Inputs:
+    choice = options.get("tool_choice", "auto")
+    if choice not in _MODES and choice not in tools:
+        raise _checks.invalid("tool_choice", f"one of {', '.join((*_MODES, *tools))}", choice)
+    if choice == "required" and not tools:
+        raise InvalidArgumentError("tool_choice='required' needs tools")
+    continues = options.get("continue_final_message", False)
+    if continues and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+        raise InvalidArgumentError("continue_final_message needs the assistant's text to come last")
+    offered = tools.values() if choice in _MODES else [tools[choice]]
+    return Inputs(
+        messages,
+        [tool.definition for tool in offered],
+        tool_choice=choice if choice in _MODES else "required",
+        parallel_tool_calls=options.get("parallel_tool_calls", choice in _MODES),
+        thinking=reasoning_budget(options) != 0,
+        continues=continues,
+        variables=options.get("template_variables", {}),
+    )

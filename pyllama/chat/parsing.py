@@ -1,0 +1,158 @@
+"""Splits a model's output into reasoning, text and tool calls, as it arrives. It does no I/O."""
+
+import codecs
+import contextlib
+import os
+import random
+import string
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pyllama.core.template import Rendering
+from pyllama.errors import EngineError
+from pyllama.runtime.channel import Piece
+
+# Beside each byte, the parser wants the id of the token that starts there.
+_SAME_TOKEN, _TEXT = -1, 2**31 - 1
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of the call at `index`. The first delta has its id and name."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+class Call(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+
+
+class Parts(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+
+
+class Delta(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[ToolCallDelta] = ()
+
+
+class Parser:
+    """Upstream's parser reads all the output each time, so the caller chooses when to `advance`."""
+
+    def __init__(self, syntax: Rendering, *, continues: bool) -> None:
+        self._syntax = syntax
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._output = bytearray()
+        self._ids_by_byte = array("i")
+        self._unmarked = b""
+        self._tokens: deque[tuple[int, int]] = deque()
+        self._ids: list[str] = []
+        self._prefilled = Parts()
+        self._prefilled = (continues and self._parse(partial=True)) or Parts()
+        self.parts = Parts()
+        """What has been handed out; after `finish`, the whole reply."""
+
+    def feed(self, piece: Piece) -> None:
+        """Upstream needs valid UTF-8, and to know where each token starts."""
+        self._unmarked += piece.data
+        self._tokens.extend((token, piece.size) for token in piece.tokens)
+        while self._tokens and self._tokens[0][1] <= len(self._unmarked):
+            token, size = self._tokens.popleft()
+            own, self._unmarked = self._unmarked[:size], self._unmarked[size:]
+            text = self._decoder.decode(own).encode()
+            self._write(text)
+            if own and text.endswith(own):
+                self._ids_by_byte[-size] = token
+
+    def advance(self) -> Delta:
+        """What is new. A reading that takes something back is passed over, as more may mend it."""
+        parts = self._parse(partial=True)
+        return self._move_to(parts) if parts and _extends(parts, self.parts) else Delta()
+
+    def finish(self, *, cut_short: bool) -> Delta:
+        self._write(self._decoder.decode(self._unmarked, final=True).encode())
+        parts = self._parse(partial=False)
+        if not parts or not any(parts):
+            parts = self._salvage(cut_short)
+        return self._move_to(parts)
+
+    def _write(self, text: bytes) -> None:
+        if text:
+            self._ids_by_byte.extend([_TEXT, *[_SAME_TOKEN] * (len(text) - 1)])
+            self._output += text
+
+    def _salvage(self, cut_short: bool) -> Parts:
+        """Output that misses the format is text, from wherever its reasoning ends."""
+        parts, output = self._parse(partial=True) or Parts(), self._output.decode()
+        if cut_short and parts.calls:
+            return parts
+        start, ends = self._syntax.reasoning_start, self._syntax.reasoning_ends
+        if parts.reasoning:
+            reasoning, rest = parts.reasoning, output.partition(parts.reasoning)[2].lstrip()
+            for end in ends:
+                rest = rest.removeprefix(end)
+        elif start and ends and output.startswith(start):
+            reasoning, _, rest = output.removeprefix(start).partition(ends[0])
+        else:
+            only_markup = cut_short and not parts.text and self._parse(partial=False) is not None
+            return Parts("" if only_markup else output)
+        return Parts(rest.lstrip(), reasoning)
+
+    def _parse(self, *, partial: bool) -> Parts | None:
+        with contextlib.suppress(EngineError):
+            text, reasoning, calls = self._syntax.parse(
+                bytes(self._output), self._ids_by_byte, partial
+            )
+            return Parts(
+                text.removeprefix(self._prefilled.text),
+                reasoning.removeprefix(self._prefilled.reasoning),
+                [Call(*call) for call in calls if call[1]],
+            )
+        return None
+
+    def _move_to(self, parts: Parts) -> Delta:
+        deltas = []
+        for index, call in enumerate(parts.calls):
+            if index >= len(self.parts.calls):
+                self._ids.append(call.id or _new_id())
+                deltas.append(ToolCallDelta(index, self._ids[index], call.name, call.arguments))
+            elif more := _added(self.parts.calls[index].arguments, call.arguments):
+                deltas.append(ToolCallDelta(index, None, None, more))
+        before = self.parts
+        calls = [call._replace(id=id) for call, id in zip(parts.calls, self._ids, strict=False)]
+        self.parts = parts._replace(calls=calls)
+        return Delta(
+            _added(before.text, parts.text), _added(before.reasoning, parts.reasoning), deltas
+        )
+
+
+def _extends(new: Parts, old: Parts) -> bool:
+    return (
+        new.text.startswith(old.text)
+        and new.reasoning.startswith(old.reasoning)
+        and len(new.calls) >= len(old.calls)
+        and all(
+            a.name == b.name and a.arguments.startswith(b.arguments)
+            for a, b in zip(new.calls, old.calls, strict=False)
+        )
+    )
+
+
+def _added(old: str, new: str) -> str:
+    return new[len(old if new.startswith(old) else os.path.commonprefix([old, new])) :]
+
+
+def _new_id() -> str:
+    """Nine letters and digits, since Mistral's templates accept nothing else."""
+    return "".join(random.SystemRandom().choices(string.ascii_letters + string.digits, k=9))

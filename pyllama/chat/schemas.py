@@ -1,0 +1,134 @@
+"""A JSON Schema and its validator, from a type or a dict. This loads pydantic and jsonschema."""
+
+import functools
+import json
+import sys
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jsonschema
+import pydantic
+import referencing
+import referencing.exceptions
+import typing_extensions
+
+from pyllama import _checks
+from pyllama.errors import InvalidArgumentError
+
+_SUBSCHEMA_MAPS = ("properties", "$defs", "patternProperties")
+_SUBSCHEMAS = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
+
+
+class Schema:
+    def __init__(
+        self, name: str, document: Any, convert: Callable[[str], Any] = json.loads
+    ) -> None:
+        self.document = _checks.json_data(name, document)
+        self.text = _checks.bounded(name, json.dumps(self.document))
+        self._convert = convert
+        kind = jsonschema.Draft202012Validator
+        try:
+            kind.check_schema(self.document)
+        except jsonschema.SchemaError as error:
+            raise InvalidArgumentError(
+                f"{name} is not a valid JSON Schema: {_describe(error)}"
+            ) from None
+        # With a registry of its own, it fetches no remote $ref.
+        self._validator = kind(self.document, registry=referencing.Registry())
+
+    def load(self, text: str) -> Any:
+        """The value that `text` spells, or a ValueError that says what is wrong with it."""
+        try:
+            data = json.loads(text, parse_constant=_refuse)
+            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(data)):
+                raise ValueError(_describe(error))
+            return self._convert(text)
+        except pydantic.ValidationError as error:
+            problems = (
+                f"{e['msg']} at {'.'.join(map(str, e['loc'])) or 'the top'}" for e in error.errors()
+            )
+            raise ValueError("; ".join(problems)) from None
+        except (RecursionError, referencing.exceptions.Unresolvable) as error:
+            raise ValueError(f"it cannot be checked: {error}") from None
+
+
+def schema_of(name: str, source: Any) -> Schema:
+    if isinstance(source, Mapping):
+        return _from_text(name, json.dumps(_checks.json_data(name, source)))
+    if not isinstance(source, type) and typing.get_origin(source) is None:
+        raise _checks.invalid(name, "a type, such as a dataclass, or a JSON Schema dict", source)
+    try:
+        hash(source)
+    except TypeError:
+        return from_type(name, source)
+    return _from_hashable_type(name, source)
+
+
+def from_type(name: str, source: Any, *, closed: bool = True) -> Schema:
+    try:
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(source, {}))
+        document = adapter.json_schema()
+    except (pydantic.PydanticUserError, NameError, RecursionError) as error:
+        raise InvalidArgumentError(
+            f"{name} has no JSON Schema: {str(error).splitlines()[0]}"
+        ) from None
+    return Schema(name, _tightened(document) if closed else document, adapter.validate_json)
+
+
+_from_hashable_type = functools.lru_cache(64)(from_type)
+
+
+@functools.lru_cache(64)
+def _from_text(name: str, text: str) -> Schema:
+    return Schema(name, json.loads(_checks.bounded(name, text)))
+
+
+def _tightened(schema: Any) -> Any:
+    """A type's fields are all that it has, and its tagged unions need no proof of being disjoint."""
+    if isinstance(schema, list):
+        return [_tightened(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for key in result.keys() & _SUBSCHEMA_MAPS:
+        result[key] = {name: _tightened(item) for name, item in result[key].items()}
+    for key in result.keys() & _SUBSCHEMAS:
+        result[key] = _tightened(result[key])
+    if "properties" in result:
+        result.setdefault("additionalProperties", False)
+    if result.pop("discriminator", None):
+        result["anyOf"] = result.pop("oneOf")
+    return result
+
+
+def portable(hint: Any, done: dict[type, Any]) -> Any:
+    """Before Python 3.12, pydantic takes only typing_extensions' TypedDict, so typing's is rebuilt."""
+    if sys.version_info >= (3, 12):
+        return hint
+    if typing.is_typeddict(hint) and type(hint).__module__ == "typing":
+        if hint not in done:
+            hints = typing.get_type_hints(hint, localns={hint.__name__: hint}, include_extras=True)
+            rebuilt = done[hint] = typing_extensions.TypedDict(hint.__name__, hints)  # type: ignore[operator]
+            rebuilt.__doc__, rebuilt.__required_keys__ = hint.__doc__, hint.__required_keys__
+            rebuilt.__annotations__.update({key: portable(h, done) for key, h in hints.items()})
+        return done[hint]
+    inner = getattr(hint, "__args__", ()) if typing.get_origin(hint) else ()
+    if (changed := tuple(portable(argument, done) for argument in inner)) == inner:
+        return hint
+    if isinstance(hint, types.UnionType):
+        return typing.Union[changed]  # noqa: UP007
+    return (
+        hint.__origin__[changed]
+        if isinstance(hint, types.GenericAlias)
+        else hint.copy_with(changed)
+    )
+
+
+def _describe(error: jsonschema.ValidationError | jsonschema.SchemaError) -> str:
+    return f"{error.message[:300]} at {error.json_path}"
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")

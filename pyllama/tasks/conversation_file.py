@@ -1,0 +1,89 @@
+"""A conversation's file: its messages, and a snapshot that saves reading them again."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pyllama.chat import messages as chat_messages
+from pyllama.chat.messages import Message
+from pyllama.chat.prompt import Raw
+from pyllama.core import stored
+from pyllama.core.state import State
+from pyllama.errors import ContextFullError, InvalidArgumentError, StateError, UnsupportedError
+from pyllama.runtime.channel import Channel
+from pyllama.runtime.jobs import Loading, Saving
+from pyllama.runtime.planner import common_prefix
+
+if TYPE_CHECKING:
+    from pyllama.tasks.llm import LLM
+
+_KIND = "conversation"
+
+
+class Record(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    overflow: str
+    max_rounds: int
+
+
+def save(
+    llm: LLM, path: str | os.PathLike[str], record: Record, options: Mapping[str, Any]
+) -> None:
+    worker = llm._worker
+    contents = stored.Contents(_KIND, worker.scheduler.context.fingerprints, {})
+    if tokens := _next_prefix(llm, record.messages, options):
+        worker.run([job := Saving(Channel(), tokens)])
+        assert job.state is not None
+        contents = job.state._to_stored(_KIND)
+    document = json.dumps(record._replace(messages=_tag_raw(record.messages))._asdict()).encode()
+    sections = {"messages": memoryview(document), **contents.sections}
+    stored.write(path, stored.Contents(_KIND, contents.fingerprints, sections))
+
+
+def load(llm: LLM, path: str | os.PathLike[str]) -> Record:
+    contents, worker = stored.read(path, _KIND), llm._worker
+    model, layout = worker.scheduler.context.fingerprints
+    if contents.fingerprints[0] != model:
+        raise StateError(f"{path} is from a model of another architecture or vocabulary")
+    try:
+        record = Record(**json.loads(bytes(contents.sections["messages"]), object_hook=_untag_raw))
+        record = record._replace(
+            messages=record.messages and chat_messages.checked(record.messages)
+        )
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"{path} has damaged messages: {error}") from None
+    if contents.fingerprints[1] == layout and "blob" in contents.sections:
+        state = State._from_stored(contents)
+        if len(state) < llm.n_ctx:
+            worker.run([Loading(Channel(), state)])
+    return record
+
+
+def _next_prefix(llm: LLM, messages: list[Message], options: Mapping[str, Any]) -> list[int]:
+    """The tokens with which the next prompt will start, whatever is said next."""
+    try:
+        first, second = (
+            llm._preparer.render(
+                [*messages, {"role": "user", "content": text}], options
+            ).prompt.tokens
+            for text in ("a", "1")
+        )
+    except (ContextFullError, InvalidArgumentError, UnsupportedError):
+        return []  # the messages are worth saving all the same
+    return first[: min(common_prefix(first, second), llm.n_ctx - 1)]
+
+
+def _tag_raw(value: Any) -> Any:
+    if isinstance(value, Raw):
+        return {"raw": value}
+    if isinstance(value, dict):
+        return {key: _tag_raw(item) for key, item in value.items()}
+    return [_tag_raw(item) for item in value] if isinstance(value, list) else value
+
+
+def _untag_raw(value: dict[str, Any]) -> Any:
+    return Raw(value["raw"]) if value.keys() == {"raw"} and isinstance(value["raw"], str) else value

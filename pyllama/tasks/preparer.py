@@ -1,0 +1,169 @@
+"""From a call's arguments to a job for the scheduler: all the slow work before a request queues."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from pyllama.chat.markup import Markup
+from pyllama.chat.messages import Message
+from pyllama.chat.options import inputs_for, reasoning_budget
+from pyllama.chat.parsing import Parser
+from pyllama.chat.prompt import PromptLike
+from pyllama.chat.renderer import Rendered, Renderer
+from pyllama.chat.tools import tools_of
+from pyllama.core.grammar import GrammarState
+from pyllama.core.model import ModelFile
+from pyllama.core.template import Inputs, Rendering
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.runtime.constraints import Both, Constraint, Gbnf, Lenient, Opening
+from pyllama.runtime.jobs import Generation
+from pyllama.runtime.options import defaults_for, make_sampler
+from pyllama.runtime.reasoning import Budgeted, Framed
+from pyllama.tasks.transcript import Transcript
+
+if TYPE_CHECKING:
+    from pyllama.runtime.guidance import Compiler
+
+Options = Mapping[str, Any]
+_CONSTRAINTS = ("schema", "regex", "choices", "grammar")
+
+
+class Preparer:
+    def __init__(self, model: ModelFile, n_ctx: int, template: str | None) -> None:
+        self.renderer = Renderer(model, n_ctx, template)
+        self._vocab = model.vocab
+        self._n_ctx = n_ctx
+        self._defaults = defaults_for(model.metadata)
+
+    def completion(
+        self, prompt: PromptLike, options: Options, transcript: Transcript
+    ) -> Generation:
+        tokens = self.renderer.encoder.prompt(prompt)
+        return self._job(tokens, options, transcript, self._constraint(options, transcript), ())
+
+    def chat(self, messages: list[Message], options: Options, transcript: Transcript) -> Generation:
+        transcript.tools = tools_of(options.get("tools", ()))
+        inputs = self._inputs(messages, {**options, "tools": transcript.tools.values()})
+        prompt, syntax = self.renderer.render(inputs)
+        uses_tools = bool(inputs.tools) and inputs.tool_choice != "none"
+        if uses_tools or syntax.markup or syntax.reasoning_ends:
+            transcript.parser = Parser(syntax, continues=inputs.continues)
+
+        markup, budget = self.renderer.markup(inputs, syntax), reasoning_budget(options)
+        constraint = self._constraint(options, transcript)
+        if constraint and uses_tools:
+            raise InvalidArgumentError(
+                "a constraint leaves no room for tool calls: drop one of them"
+            )
+        if uses_tools:
+            constraint = self._calling(inputs, syntax, markup, budget)
+        elif constraint and transcript.parser:
+            constraint = Framed(constraint, markup.frame(to_answer=True), self._vocab, budget)
+        elif syntax.reasoning_ends and budget is not None:
+            constraint = Budgeted(Constraint(), markup.frame(to_answer=True), self._vocab, budget)
+
+        stops = (*options.get("stop", ()), *(stop.encode() for stop in syntax.stops))
+        return self._job(
+            prompt.tokens, {**options, "stop": stops}, transcript, constraint, syntax.visible_tokens
+        )
+
+    def render(self, messages: list[Message], options: Options) -> Rendered:
+        return self.renderer.render(self._inputs(messages, options))
+
+    def _inputs(self, messages: list[Message], options: Options) -> Inputs:
+        inputs = inputs_for(messages, tools_of(options.get("tools", ())), options)
+        if inputs.tools and not self.renderer.template_for(inputs).compiled.calls_in_parallel:
+            if options.get("parallel_tool_calls"):
+                raise UnsupportedError("this chat template cannot show parallel tool calls")
+            return inputs._replace(parallel_tool_calls=False)
+        return inputs
+
+    def _job(
+        self,
+        tokens: list[int],
+        options: Options,
+        transcript: Transcript,
+        constraint: Constraint | None,
+        visible: Collection[int],
+    ) -> Generation:
+        require_room(len(tokens), len(tokens) + 1, self._n_ctx)
+        if "grammar" in options:  # it reads a control token as its spelling, so the text must too
+            visible = self._vocab.control_tokens
+        sampler = make_sampler(options, self._defaults, self._vocab)
+        return Generation(
+            transcript.channel,
+            tokens,
+            sampler,
+            self._vocab,
+            self._n_ctx,
+            options,
+            constraint,
+            visible,
+        )
+
+    def _constraint(self, options: Options, transcript: Transcript) -> Constraint | None:
+        given = [name for name in _CONSTRAINTS if name in options]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise InvalidArgumentError(f"{' and '.join(given)} cannot be used together")
+        transcript.convert = str
+        if "grammar" in options:
+            return Gbnf(GrammarState(self._vocab, options["grammar"]))
+
+        from pyllama.runtime import guidance  # slow to import
+
+        if "regex" in options:
+            return self._compiler.start("regex", guidance.regex_grammar(options["regex"]))
+        if "choices" in options:
+            return self._compiler.start("choices", guidance.choices_grammar(options["choices"]))
+
+        from pyllama.chat.schemas import schema_of
+
+        schema = schema_of("schema", options["schema"])
+        transcript.convert = schema.load
+        return self._compiler.start("schema", guidance.schema_grammar(schema.text))
+
+    def _calling(
+        self, inputs: Inputs, syntax: Rendering, markup: Markup, budget: int | None
+    ) -> Constraint:
+        """Keeps calls to the template's syntax. A lazy grammar waits for one to begin."""
+        required, grammar = inputs.tool_choice == "required", Constraint()
+        is_lazy = bool(syntax.trigger_tokens or syntax.trigger_patterns)
+        if syntax.grammar:
+            state = GrammarState(
+                self._vocab, syntax.grammar, "root", syntax.trigger_patterns, syntax.trigger_tokens
+            )
+            # Any other describes the whole turn, of which the prompt has written the start.
+            for token in () if is_lazy else self.renderer.encoder.markup(syntax.generation_prompt):
+                state.accept(token)
+            grammar = Lenient(Gbnf(state))
+        elif required:
+            raise UnsupportedError("this chat template has no grammar to require a call with")
+
+        frame = markup.frame(to_answer=False)
+        # Upstream's grammar would let the model talk for as long as it likes before a required call.
+        if required and not is_lazy and (opening := markup.call_opening()):
+            return Both(Framed(Opening(opening), frame, self._vocab, budget), grammar)
+        if is_lazy:
+            return Budgeted(grammar, frame, self._vocab, budget)
+        return Both(Budgeted(Constraint(), frame, self._vocab, budget), grammar)
+
+    @cached_property
+    def _compiler(self) -> Compiler:
+        from pyllama.runtime.guidance import Compiler
+
+        encoder = self.renderer.encoder
+        return Compiler(self._vocab, encoder.spell, encoder.marker_tokens)
+
+
+def require_room(prompt: int, needed: int, n_ctx: int) -> None:
+    if not prompt:
+        raise InvalidArgumentError("the prompt is empty, and the model needs a token to start from")
+    if needed > n_ctx:
+        message = (
+            f"a prompt of {prompt} tokens and what follows it need {needed}, and n_ctx is {n_ctx}"
+        )
+        raise ContextFullError(message, needed, n_ctx)

@@ -1,0 +1,20 @@
+"""The likelihood of given tokens."""
+
+from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.channel import Channel
+from pyllama.runtime.jobs import Scoring
+from pyllama.runtime.worker import Worker
+from pyllama.tasks.preparer import require_room
+from pyllama.tasks.results import Score
+
+
+def score(worker: Worker, sequences: list[list[int]], start: int, n_ctx: int) -> list[Score]:
+    """Of each sequence's tokens from `start` on."""
+    for tokens in sequences:
+        require_room(start, len(tokens), n_ctx)
+        if len(tokens) <= start:
+            raise InvalidArgumentError("there is no token to score: the text is too short")
+    jobs = [Scoring(Channel(), tokens, start) for tokens in sequences]
+    worker.run(jobs)
+    each = ([piece.likelihoods[0].logprob for piece in job.channel.pieces] for job in jobs)
+    return [Score(sum(logprobs), logprobs) for logprobs in each]

@@ -1,0 +1,143 @@
+"""One turn of a conversation: replies and tool calls, in rounds.
+
+The logic is one generator with no I/O. It yields streams to be read and calls to be made, and is sent
+their results. A sync and an async driver do the waiting.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic
+
+from pyllama.errors import InvalidArgumentError
+from pyllama.tasks.results import Chunk, Reply, Value
+from pyllama.tasks.stream import Cancellable, Stream
+
+Step = Stream[Any] | Callable[[], Any]
+Script = Generator[Step, Any, Reply[Any]]
+
+
+class Turn(Cancellable, Generic[Value]):
+    """The chunks of every round. It moves on only while it is read or waited for."""
+
+    def __init__(self, script: Callable[[threading.Event], Script]) -> None:
+        self._cancelled = threading.Event()
+        self._script = script(self._cancelled)
+        self._step: Step | None = None
+        self._ending: Reply[Value] | BaseException | None = None
+        self._driving = threading.Lock()
+
+    def result(self) -> Reply[Value]:
+        """Run the rest of the turn, and return its last reply."""
+        self._drive(chunks=False)
+        return self._reply()
+
+    async def aresult(self) -> Reply[Value]:
+        await self._adrive(chunks=False)
+        return self._reply()
+
+    def cancel(self) -> None:
+        """End the turn, and leave the conversation as it was."""
+        self._cancelled.set()
+        if isinstance(step := self._step, Stream):
+            step.cancel()
+
+    def __next__(self) -> Chunk:
+        if (chunk := self._drive(chunks=True)) is None:
+            self._reply()
+            raise StopIteration
+        return chunk
+
+    async def __anext__(self) -> Chunk:
+        if (chunk := await self._adrive(chunks=True)) is None:
+            self._reply()
+            raise StopAsyncIteration
+        return chunk
+
+    @property
+    def _is_over(self) -> bool:
+        return self._ending is not None or self._cancelled.is_set()
+
+    def _drive(self, *, chunks: bool) -> Chunk | None:
+        with _Driving(self):
+            while self._ending is None:
+                step = self._step
+                try:
+                    if not isinstance(step, Stream):
+                        outcome = step and _finish(step())
+                    elif chunks and (chunk := next(step, None)):
+                        return chunk
+                    else:
+                        outcome = step.result()
+                except Exception as error:
+                    self._resume(self._script.throw, error)
+                else:
+                    self._resume(self._script.send, outcome)
+        return None
+
+    async def _adrive(self, *, chunks: bool) -> Chunk | None:
+        import asyncio  # slow to import
+
+        with _Driving(self):
+            while self._ending is None:
+                step = self._step
+                try:
+                    if not isinstance(step, Stream):
+                        outcome = step and await asyncio.to_thread(step)
+                        outcome = await outcome if inspect.isawaitable(outcome) else outcome
+                    elif chunks and (chunk := await anext(step, None)):
+                        return chunk
+                    else:
+                        outcome = await step.aresult()
+                except Exception as error:
+                    self._resume(self._script.throw, error)
+                else:
+                    self._resume(self._script.send, outcome)
+        return None
+
+    def _resume(self, resume: Callable[[Any], Step], outcome: Any) -> None:
+        try:
+            self._step = resume(outcome)
+        except StopIteration as stop:
+            self._step, self._ending = None, stop.value
+        if self._cancelled.is_set():
+            self.cancel()  # the stream that has just begun
+
+    def _reply(self) -> Reply[Value]:
+        assert self._ending is not None
+        if isinstance(self._ending, BaseException):
+            raise self._ending
+        return self._ending
+
+
+class _Driving:
+    """Admits one reader at a time. Whatever escapes it, Ctrl-C too, ends the turn."""
+
+    def __init__(self, turn: Turn[Any]) -> None:
+        self._turn = turn
+
+    def __enter__(self) -> None:
+        if not self._turn._driving.acquire(blocking=False):
+            raise InvalidArgumentError("this turn is already being read")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._turn.cancel()
+            self._turn._ending = error
+        self._turn._driving.release()
+
+
+def _finish(outcome: Any) -> Any:
+    """An async tool in a sync turn gets a loop in a thread of its own, since this one may have one."""
+    if not inspect.isawaitable(outcome):
+        return outcome
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    async def wait(awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, wait(outcome)).result()

@@ -1,0 +1,138 @@
+"""Tiny models with real templates, and what each family writes to reason and to call tools."""
+
+import functools
+import itertools
+import re
+from typing import Annotated, NamedTuple
+
+import pydantic
+from support import EXACT, UPSTREAM
+from tiny_models import tiny_model
+
+import pyllama as pl
+
+TEMPLATES = UPSTREAM / "models" / "templates"
+_MARKER = re.compile(r"<\|[\w▁]+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]")
+_ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
+
+
+def weather(city: str, days: Annotated[int, pydantic.Field(ge=1, le=5)] = 1) -> str:
+    """Look up the forecast.
+
+    Args:
+        city: Where to look.
+        days: How far ahead.
+    """
+    return f"Sun in {city} for {days}"
+
+
+@functools.cache
+def open_llm(name, **options):
+    """Its vocabulary has the template's markers, as the real model's does."""
+    source = (TEMPLATES / f"{name}.jinja").read_text("utf-8")
+    extra = dict.fromkeys(_MARKER.findall(source), "control") | dict.fromkeys(
+        _ADDED.findall(source), "user"
+    )
+    extra = {text: kind for text, kind in extra.items() if not text.startswith("<|im_")}
+    if "<|channel|>" in extra:
+        extra["<|constrain|>"] = "control"
+    return pl.LLM(tiny_model("llama", template=source, extra_tokens=extra), **EXACT, **options)
+
+
+def byte_by_byte(vocab, text):
+    """Markers as their tokens, and all else a byte at a time: so it is split at every position."""
+    special = vocab.control_tokens | vocab.user_defined_tokens
+    markers = {vocab.piece(token, special=True).decode(): token for token in special}
+    tokens = []
+    for part in re.split(f"({'|'.join(map(re.escape, markers))})", text):
+        tokens += [markers[part]] if part in markers else [3 + byte for byte in part.encode()]
+    return [*tokens, vocab.eos]
+
+
+class Format(NamedTuple):
+    template: str
+    calls: str
+    count: int
+    text: str = ""
+    reasoning: str = ""
+
+
+_OSLO, _LODZ = '{"city": "Oslo", "days": 2}', '{"city": "Łódź"}'
+ARGUMENTS = [{"city": "Oslo", "days": 2}, {"city": "Łódź"}]
+FORMATS = {
+    "qwen3": Format(
+        "Qwen-Qwen3-0.6B",
+        "<think>\nI ought to look.\n</think>\n\nOne moment.\n"
+        f'<tool_call>\n{{"name": "weather", "arguments": {_OSLO}}}\n</tool_call>\n'
+        f'<tool_call>\n{{"name": "weather", "arguments": {_LODZ}}}\n</tool_call>',
+        2,
+        "One moment.",
+        "I ought to look.",
+    ),
+    "llama3": Format(
+        "meta-llama-Llama-3.1-8B-Instruct", f'{{"name": "weather", "parameters": {_OSLO}}}', 1
+    ),
+    "mistral-nemo": Format(
+        "mistralai-Mistral-Nemo-Instruct-2407",
+        f'[TOOL_CALLS][{{"name": "weather", "arguments": {_OSLO}, "id": "abcdefghi"}}, '
+        f'{{"name": "weather", "arguments": {_LODZ}, "id": "123456789"}}]',
+        2,
+    ),
+    "ministral": Format(
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+        f"[THINK]I ought to look.[/THINK]"
+        f"[TOOL_CALLS]weather[ARGS]{_OSLO}[TOOL_CALLS]weather[ARGS]{_LODZ}",
+        2,
+        reasoning="I ought to look.",
+    ),
+    "gpt-oss": Format(
+        "openai-gpt-oss-120b",
+        "<|channel|>analysis<|message|>I ought to look.<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_OSLO}",
+        1,
+        reasoning="I ought to look.",
+    ),
+    "glm": Format(
+        "GLM-4.7-Flash",
+        "I ought to look.</think><tool_call>weather<arg_key>city</arg_key><arg_value>Oslo</arg_value>"
+        "<arg_key>days</arg_key><arg_value>2</arg_value></tool_call>"
+        "<tool_call>weather<arg_key>city</arg_key><arg_value>Łódź</arg_value></tool_call>",
+        2,
+        reasoning="I ought to look.",
+    ),
+    "deepseek": Format(
+        "deepseek-ai-DeepSeek-V3.1",
+        "I ought to look.</think><｜tool▁calls▁begin｜>"
+        f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{_OSLO}<｜tool▁call▁end｜>"
+        f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{_LODZ}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        2,
+        reasoning="I ought to look.",
+    ),
+}
+QWEN = FORMATS["qwen3"].template
+
+
+def qwen_call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def says(llm, *texts):
+    """A sampler's function that writes each text in turn, one a request, and then the last again."""
+    vocab, requests = llm.model.vocab, []
+
+    def size(tokens):
+        return sum(len(vocab.piece(token, special=True)) for token in tokens)
+
+    def by_offset(text):  # not by count, since forced tokens may be split another way
+        tokens = byte_by_byte(vocab, text)
+        offsets = itertools.accumulate((size([token]) for token in tokens), initial=0)
+        return dict(zip(offsets, tokens, strict=False))
+
+    replies = [by_offset(text) for text in texts]
+
+    def say(logits, history):
+        if not requests or requests[-1] is not history:
+            requests.append(history)
+        logits[replies[min(len(requests), len(replies)) - 1][size(history)]] = 1000
+
+    return say
