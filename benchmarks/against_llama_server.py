@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jsonschema
 from harness import THREADS, arguments, compare, peer, rate
-from workloads import DOCUMENT, EDIT, STORIES
+from workloads import DOCUMENT, EDIT, PEOPLE, STORIES
 
 import pyllama as pl
 
@@ -39,12 +40,25 @@ def eight(chat: Chat, run: int) -> int:
         return sum(threads.map(lambda index: story(chat, index, **SAMPLED), range(len(STORIES))))
 
 
+def people(chat: Chat, run: int) -> int:
+    """1 for a valid document, and 0 for any other."""
+    answer = chat(
+        f"Invent three people, as JSON ({run}).", schema=PEOPLE, temperature=0, max_tokens=512
+    )
+    try:
+        jsonschema.validate(json.loads(answer.text), PEOPLE)
+    except (ValueError, jsonschema.ValidationError):
+        return 0
+    return 1
+
+
 WORK: dict[str, Callable[[Chat, int], int]] = {
     "greedy": functools.partial(story, **GREEDY),
     "sampled": functools.partial(story, **SAMPLED),
     "logprobs": functools.partial(story, **GREEDY, logprobs=5),
     "prompt": lambda chat, run: chat(f"{run}. {DOCUMENT[:3000]}", max_tokens=1).prompt_tokens,
     "eight": eight,
+    "schema": people,
     "edit": lambda chat, run: chat(EDIT, max_tokens=90, temperature=0).completion_tokens,
 }
 
@@ -68,6 +82,11 @@ def request(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
 def theirs(port: int, text: str, **options: Any) -> Answer:
     if "logprobs" in options:
         options |= {"logprobs": True, "top_logprobs": options["logprobs"]}
+    if "schema" in options:
+        options["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"schema": options.pop("schema")},
+        }
     body = {"messages": [{"role": "user", "content": text}], **options}
     reply = request(port, "/v1/chat/completions", body)
     usage, content = reply["usage"], reply["choices"][0]["message"]["content"]

@@ -18,6 +18,7 @@ from bindings import cache_folder, vendor, workspace  # noqa: E402
 from bindings.pin import Pin  # noqa: E402
 
 THREADS = 2
+UPSTREAM = vendor.UPSTREAM
 
 
 def arguments(description: str | None, rows: list[str]) -> argparse.Namespace:
@@ -43,7 +44,7 @@ def peer(name: str, folder: Path | None) -> Path:
     options = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release"]
     options += [
         f"LLAMA_{x}=OFF"
-        for x in "OPENSSL USE_PREBUILT_UI BUILD_TESTS BUILD_EXAMPLES BUILD_APP".split()
+        for x in ["OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"]
     ]
     if not (build / "bin" / name).exists():
         tools = {
@@ -91,7 +92,7 @@ def compare(
     """Print the medians, and the first contender's ratio to each other within a round."""
     (first, ours), *others = alternate(contenders, rounds).items()
     for name, theirs in others:
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True) if b]  # 0 is a failed round
         low, middle, high = statistics.quantiles(ratios, n=4)
         print(
             f"{row:<10} {first} {statistics.median(ours):.4g}, {name} {statistics.median(theirs):.4g} "

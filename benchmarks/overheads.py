@@ -10,11 +10,12 @@ from typing import Any
 from unittest import mock
 
 import psutil
-from harness import THREADS, arguments, compare, rate
+from harness import THREADS, UPSTREAM, arguments, compare, rate
 from workloads import DOCUMENT, STORIES
 
 import pyllama as pl
 from pyllama.capi import _native
+from pyllama.tasks.transcript import Transcript
 
 
 def story(llm: pl.LLM, run: int, **options: Any) -> float:
@@ -43,7 +44,7 @@ def python_share(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
         shares = []
         for _ in range(rounds):
             native: list[float] = []
-            with time_in(_native, "process", native), time_in(_native.Chain, "select", native):
+            with time_in(_native, "step", native), time_in(_native.Chain, "select", native):
                 start = time.perf_counter()
                 llm.chat_many(STORIES[:callers], max_tokens=128, ignore_eos=True)
                 shares.append(1 - sum(native) / (time.perf_counter() - start))
@@ -106,7 +107,52 @@ def cancel(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
     )
 
 
-ROWS = {"python": python_share, "drafting": drafting, "queue": queue, "cancel": cancel}
+def constraints(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """Constraints that allow any text, so that the replies are the same."""
+    llm = open_llm(draft=False)
+    for name, value in {"regex": "(?s).*", "grammar": "root ::= .*"}.items():
+        pair = {
+            name: functools.partial(story, llm, **{name: value}),
+            "none": functools.partial(story, llm),
+        }
+        compare("constraint", "tokens/s", pair, 2 * rounds)
+
+
+def parsing(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """One streamed reply of 4,000 tokens, with a template that reasons and has a tool to call."""
+
+    def lookup(word: str) -> None:
+        """Look a word up."""
+
+    llm = open_llm(
+        n_ctx=4400, template=UPSTREAM / "models/templates/Qwen-Qwen3-0.6B.jinja", draft=False
+    )
+    made: list[float] = []
+    parses: list[float] = []
+    holds, seen, script = [], 0, llm.model.vocab.encode(DOCUMENT) * 8
+
+    def write(logits: Any, history: Any) -> None:
+        logits[script[len(history)]] = 1000
+        made.append(time.perf_counter())
+
+    with time_in(Transcript, "_parse", parses):
+        for chunk in llm.stream_chat("Go on.", tools=[lookup], sampler=write, max_tokens=4000):
+            holds.append(time.perf_counter() - made[seen])
+            seen += len(chunk.tokens)
+    share = sum(parses) / (made[-1] - made[0])
+    print(
+        f"parsing    {share:.1%} of the time in {len(parses)} parses; longest hold {1000 * max(holds):.0f} ms"
+    )
+
+
+ROWS = {
+    "constraint": constraints,
+    "parsing": parsing,
+    "python": python_share,
+    "drafting": drafting,
+    "queue": queue,
+    "cancel": cancel,
+}
 
 
 def main() -> None:

@@ -53,6 +53,25 @@ void add_embeddings(Address address, const py::buffer &matrix, int seq, int posi
     }
 }
 
+// A scheduler's whole step. Each run is a sequence, its next tokens and how many give output.
+int step(Address context, Address batch, const std::vector<std::tuple<int, std::vector<llama_token>, size_t>> &runs, Flags flags) {
+    llama_batch_ext_clear(borrow<llama_batch_ext>(batch));
+    for (const auto &[seq, tokens, outputs] : runs) {
+        const int start = llama_memory_seq_pos_max(llama_get_memory(borrow<llama_context>(context)), seq) + 1;
+        add_tokens(batch, tokens, seq, start, outputs);
+    }
+    return process(context, batch, LLAMA_PROCESS_TYPE_DECODE, std::move(flags));
+}
+
+// A view, valid until the context's next step.
+py::memoryview logits(Address address, int index) {
+    auto *context = borrow<llama_context>(address);
+    float *row = llama_get_logits_ith(context, index);
+    if (!row) throw std::runtime_error("the step gave no logits at index " + std::to_string(index));
+    const py::ssize_t size = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+    return py::memoryview::from_buffer(row, {size}, {static_cast<py::ssize_t>(sizeof(float))});
+}
+
 // The bytes of host memory that a context takes, its weights aside.
 size_t host_bytes(Address context) {
     size_t total = 0;
@@ -78,6 +97,8 @@ void bind_context(py::module_ &module) {
         .def(py::init())
         .def("set", [](Flag &flag) { flag.is_set = true; });
     module.def("process", process, WithoutGil());
+    module.def("step", step, WithoutGil());
+    module.def("logits", logits);
     module.def("add_tokens", add_tokens);
     module.def("add_embeddings", add_embeddings);
     module.def("host_bytes", host_bytes);

@@ -60,7 +60,7 @@ class Markup:
         call = {
             "id": "call12345",
             "type": "function",
-            "function": {"name": name, "arguments": "{}"},
+            "function": {"name": name, "arguments": '{"a": 1}'},
         }
         result = {"role": "tool", "content": _ANSWER, "tool_call_id": "call12345", "name": "x"}
         written = self._render([{"role": "assistant", "tool_calls": [call]}, result], False)

@@ -26,7 +26,7 @@ from pyllama.errors import (
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_DONE, _FULL, _ABORTED, _INVALID, _OUT_OF_MEMORY = 0, 1, 2, -1, -2
+DONE, _FULL, ABORTED, _INVALID, _OUT_OF_MEMORY = 0, 1, 2, -1, -2
 
 
 class Context(Resource):
@@ -203,12 +203,12 @@ class Context(Resource):
             returned.extend(starmap(_native.process, [arguments]))
         finally:
             status = returned[0] if returned else None
-            if status == _DONE:
+            if status == DONE:
                 self._record(runs, starts, encoded=encode)
             elif status not in (_FULL, _INVALID):
                 self._discard(runs, starts)
-        if status in (_DONE, _ABORTED):
-            return status == _DONE
+        if status in (DONE, ABORTED):
+            return status == DONE
         raise self._failure(status, sum(len(run.entries) for run in runs))
 
     def _place(self, runs: list[Run], *, encode: bool = False) -> list[int]:

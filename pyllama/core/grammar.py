@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pyllama import _checks
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine
+from pyllama.core import engine, gbnf
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Handle
 from pyllama.core.vocab import Vocab
@@ -42,6 +42,7 @@ class GrammarState:
         trigger_patterns: Sequence[str] = (),
         trigger_tokens: Sequence[int] = (),
     ) -> None:
+        gbnf.require_checkable(text)
         self._size = len(vocab)
         self._failure = ""
         with vocab._model.lock, engine.explained():

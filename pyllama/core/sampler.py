@@ -110,9 +110,12 @@ class Sampler(Resource):
         return _native.Chain([engine.address(p) for p in pointers], *_shortcut(stages))
 
     def _choose(self, row: Floats, mask: Mask | None = None) -> int:
-        """Pick a token from a checked row, which may be overwritten."""
+        """Pick a token from a checked row, which is left as it was."""
         with self._handle.lock:
-            _ = self.handle
+            _ = self._handle.pointer
+            if not (mask or self._steps):
+                return _call(self._chains[0].select, row)
+            row = row.copy()
             was_choosing, self._choosing = self._choosing, True
             try:
                 if mask:
@@ -146,10 +149,11 @@ class Sampler(Resource):
     def _accept(self, tokens: list[int], *, prompt: bool = False) -> None:
         """A prompt counts for the penalties, but is no part of the history or of a grammar's text."""
         with self._handle.lock:
-            _ = self.handle
+            _ = self._handle.pointer
             if not prompt:
-                for grammar, token in itertools.product(self._grammars, tokens):
-                    grammar.accept(token)
+                for grammar in self._grammars:
+                    for token in tokens:
+                        grammar.accept(token)
                 self._history += tokens
             for chain in self._chains:
                 chain.accept(tokens)

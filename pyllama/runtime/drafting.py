@@ -72,7 +72,7 @@ class NgramDrafter:
             self._index(tokens)
         while self._seen < len(tokens):
             self._follow(tokens)
-        if not self._matched:
+        if not self._matched or self._rate(self._matched).value < _TOKEN_COST:
             return []
         chances = (self._rate(matched).value for matched in count(self._matched))
         length = best_length(islice(chances, limit), streams)
@@ -126,12 +126,17 @@ class DraftModel:
         memory.remove(0, held)
         del self._held[held:]
         unread = tokens[held : held + self.context.n_ubatch]
-        while self.context.step([Run(0, unread, 1)], [flag]):
-            self._held += unread
-            if len(self._held) < len(tokens):
-                return
-            unread = [top_logprobs(self.context.row(len(unread) - 1), 1)[1][0][0]]
+        while unread := self._after(unread, len(tokens), flag):
             yield unread[0]
+
+    def _after(self, unread: list[int], length: int, flag: Flag) -> list[int]:
+        with self.context.lock:
+            if not self.context.step([Run(0, unread, 1)], [flag]):
+                return []
+            self._held += unread
+            if len(self._held) < length:
+                return []
+            return [top_logprobs(self.context.row(len(unread) - 1), 1)[1][0][0]]
 
 
 class ModelDrafter:

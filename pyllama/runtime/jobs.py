@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 from time import perf_counter
 from typing import Any
 
-from pyllama.core.context import Context
 from pyllama.core.engine import Floats
 from pyllama.core.logprobs import top_logprobs
 from pyllama.core.sampler import Sampler
 from pyllama.core.state import State
+from pyllama.core.stepper import Stepper
 from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.channel import Channel, Likelihood, Piece, Reason
@@ -28,11 +28,14 @@ class Job:
         self.n_prompt = channel.tally.prompt_tokens = len(tokens)
         self.max_length = len(tokens)
 
-    def seat(self, context: Context, seq: int) -> None:
+    def seat(self, context: Stepper, seq: int) -> None:
         """Learn which sequence holds the tokens. It is another after the job was set aside."""
 
     def observe(self, logits: Floats) -> None:
-        """Take the logits that predict position `wanted`, then move it on or end the channel."""
+        """Take the logits that predict position `wanted`, then move it on or end the channel.
+
+        They are the engine's own row, which must not be kept.
+        """
         raise NotImplementedError
 
 
@@ -66,12 +69,12 @@ class Generation(Job):
             self._emit_known(None)
 
     def observe(self, logits: Floats) -> None:
-        tally = self.channel.tally
-        tally.first_token = tally.first_token or perf_counter()
+        if not self.channel.tally.first_token:
+            self.channel.tally.first_token = perf_counter()
         if self.wanted == self.max_length:
             return self._finish("length")
         if self.wanted == len(self.tokens):
-            token = self._sample(logits if self._top is None else logits.copy())
+            token = self._sample(logits)
             if token in self._vocab.end_tokens:
                 return self._finish("stop")
             self._append(token)
@@ -115,11 +118,16 @@ class Generation(Job):
         return self._finish("length") if self.wanted == self.max_length else None
 
     def _emit(self, token: int, logits: Floats | None) -> None:
-        vocab = self._vocab
-        data = vocab.piece(token, special=token in self._visible) if vocab._has_text else b""
+        data = self._vocab._pieces.get(~token if token in self._visible else token) or self._piece(
+            token
+        )
         top = self._top
         likelihoods = () if top is None or logits is None else (likelihood(logits, token, top),)
         self.channel.put(Piece(self._stops.feed(data), (token,), likelihoods, len(data)))
+
+    def _piece(self, token: int) -> bytes:
+        vocab = self._vocab
+        return vocab.piece(token, special=token in self._visible) if vocab._has_text else b""
 
     def _finish(self, reason: Reason) -> None:
         if held := self._stops.flush():
@@ -149,8 +157,8 @@ class Saving(Job):
         super().__init__(channel, tokens, len(tokens), cache=True)
         self.state: State | None = None
 
-    def seat(self, context: Context, seq: int) -> None:
-        self._save = functools.partial(context.save, seq)
+    def seat(self, context: Stepper, seq: int) -> None:
+        self._save = functools.partial(context.save_tokens, seq, self.tokens)
 
     def observe(self, logits: Floats) -> None:
         self.state = self._save()

@@ -16,6 +16,8 @@ class Demand(NamedTuple):
 
 def plan(demands: Sequence[Demand], n_ubatch: int) -> list[int]:
     """Share one micro-batch among at most `n_ubatch` requests, given oldest first."""
+    if len(demands) == 1:
+        return [min(demands[0].tokens, n_ubatch)]
     grants = [int(demand.streaming) for demand in demands]
     free = n_ubatch - sum(grants)
     prompts = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from pyllama.core.batch import Run
-from pyllama.core.stepper import Stepper
+from pyllama.core.stepper import Flag, Stepper
 from pyllama.errors import ContextFullError, UnsupportedError
 from pyllama.runtime import checkpoints, planner
 from pyllama.runtime.drafting import MAX_DRAFT, Drafter
@@ -54,21 +54,24 @@ class Scheduler:
         return bool(self.admitted or self.queue)
 
     def step(self) -> None:
-        self._retire()
-        if self.queue and not self._crowded:
-            self._admit()
-        running = self._seat()
+        running = self._admit()
         if not running:
             return
         grants = planner.plan([request.demand() for request in running], self.context.n_ubatch)
-        granted = [pair for pair in zip(running, grants, strict=True) if pair[1]]
-        drafts = self._draft(running)
-        runs = [_run_of(request, count, drafts.get(request, [])) for request, count in granted]
-        if self._run(runs, [r for r, _ in granted] if self.context.rewinds_a_step else running):
-            index = 0
-            for (request, count), run in zip(granted, runs, strict=True):
-                index += len(run.entries)
-                self._apply(request, run, count, index - run.outputs)
+        drafts = self._draft(running) if self._new_drafter else {}
+        runs, flags = {}, []
+        for request, count in zip(running, grants, strict=True):
+            if count:
+                runs[request] = _run_of(request, count, drafts.get(request, []))
+            # The step stops early only once every request that would be harmed has ended.
+            if count or not self.context.rewinds_a_step:
+                flags.append(request.job.channel.flag)
+        with self.context.lock:
+            if self._run(list(runs.values()), flags):
+                row = 0
+                for request, run in runs.items():
+                    row += len(run.entries)
+                    self._apply(request, run, len(drafts.get(request, ())), row - run.outputs)
 
     def fail(self, error: BaseException) -> None:
         """End the admitted requests, after a step failed in a way that is none's own fault."""
@@ -80,17 +83,28 @@ class Scheduler:
         if not self.context.closed:
             self.context.memory.clear()
 
-    def _retire(self) -> None:
-        for job in [job for job in self.admitted if job.channel.ended]:
-            self._leave(job)
-            self._crowded = False
+    def _admit(self) -> list[Running]:
+        """Let the ended requests go and queued ones in, and return those that have a slot."""
+        for job in list(self.admitted):
+            if job.channel.ended:
+                self._leave(job)
+                self._crowded = False
+        if self.queue and not self._crowded:
+            self._dequeue()
+        running = []
+        for job, request in self.admitted.items():
+            if request is None and not self._is_following(job):
+                request = self.admitted[job] = self._start(job)
+            if request is not None:
+                running.append(request)
+        return running
 
     def _leave(self, job: Job) -> None:
         self._leaders.pop(job, None)
         if request := self.admitted.pop(job):
             self.cache.release(request.slot)
 
-    def _admit(self) -> None:
+    def _dequeue(self) -> None:
         while self.queue and len(self.admitted) < self.context.n_seq:
             if not self.queue[0].channel.ended:
                 if not self._fits(self.queue[0]):
@@ -105,15 +119,6 @@ class Scheduler:
         sequences = [other.tokens for other in (*self.admitted, job)]
         pool = self.context.cache_tokens
         return sum(map(len, sequences)) <= pool or planner.tokens_needed(sequences) <= pool
-
-    def _seat(self) -> list[Running]:
-        running = []
-        for job, request in self.admitted.items():
-            if request is None and not self._is_following(job):
-                request = self.admitted[job] = self._start(job)
-            if request is not None:
-                running.append(request)
-        return running
 
     def _is_following(self, job: Job) -> bool:
         if job not in self._leaders:
@@ -170,10 +175,9 @@ class Scheduler:
                 return {}
         return {request: draft[:length] for request, draft in drafts.items()}
 
-    def _run(self, runs: list[Run], affected: list[Running]) -> bool:
-        """The step stops early only once every request that would be harmed has ended."""
+    def _run(self, runs: list[Run], flags: list[Flag]) -> bool:
         try:
-            if self.context.step(runs, [request.job.channel.flag for request in affected]):
+            if self.context.step(runs, flags):
                 return True
             self.cache.resync()
         except ContextFullError:
@@ -191,9 +195,8 @@ class Scheduler:
         self._crowded = True
         return True
 
-    def _apply(self, request: Running, run: Run, known: int, row: int) -> None:
+    def _apply(self, request: Running, run: Run, drafted: int, row: int) -> None:
         job, slot = request.job, request.slot
-        start = len(slot.tokens)
         slot.tokens += run.entries
         end = position = len(slot.tokens)
         try:
@@ -201,15 +204,17 @@ class Scheduler:
                 if position == job.wanted and not job.channel.ended:
                     job.observe(self.context.row(row))
                 row += 1
-                if job.tokens[position : position + 1] != slot.tokens[position : position + 1]:
+                if position < end and job.tokens[position : position + 1] != [
+                    slot.tokens[position]
+                ]:
                     break
         except BaseException as error:  # from a user's function, and meant for that user alone
             job.channel.end(error)
 
         request.streaming |= run.outputs > 0 and len(job.tokens) > job.n_prompt
-        if drafted := len(run.entries) - known:
+        if drafted:
             job.channel.tally.drafted_tokens += drafted
-            job.channel.tally.accepted_tokens += position - start - known
+            job.channel.tally.accepted_tokens += drafted - (end - position)
             self._take_back(request, position)
         if request.cuts or self.cache.uses_checkpoints:
             self._mark(request)

@@ -61,4 +61,6 @@ def test_run_reports_an_error_in_one_line(tmp_path):
 
 def test_importing_loads_nothing_heavy():
     heavy = {"huggingface_hub", "gguf", "tokenizers", "tqdm", "asyncio", "psutil", "filelock"}
-    assert not heavy & set(run_python("import sys, pyllama; print(*sys.modules)").split())
+    assert not heavy & set(
+        run_python("import sys; from pyllama import *; print(*sys.modules)").split()
+    )

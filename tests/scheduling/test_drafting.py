@@ -80,7 +80,7 @@ def test_drafting_leaves_the_distribution_unchanged(draft, monkeypatch):
     with pl.LLM(model, draft=drafter, **EXACT) as llm:
         replies = [llm.complete(prompt, seed=seed, **options) for seed in range(runs)]
     if draft == "ngram":
-        assert 0 < sum(r.usage.accepted_tokens for r in replies)
+        assert sum(r.usage.accepted_tokens for r in replies) > 0
     assert sum(r.usage.drafted_tokens - r.usage.accepted_tokens for r in replies) > runs / 4
     seen = collections.Counter(tuple(reply.tokens) for reply in replies)
     chi_squared = sum((seen[tokens] - count) ** 2 / count for tokens, count in expected.items())
