@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 DONE, _FULL, ABORTED, _INVALID, _OUT_OF_MEMORY = 0, 1, 2, -1, -2
+# Their convolutions run along the whole batch, whatever the sequence.
+MIXES_SEQUENCES = frozenset({"wavtokenizer-dec"})
 
 
 class Context(Resource):
@@ -159,6 +161,8 @@ class Context(Resource):
     def _check_runs(self, runs: list[Run], *, encode: bool) -> None:
         if not runs:
             raise InvalidArgumentError("the batch is empty")
+        if self.model.architecture in MIXES_SEQUENCES and len({run.seq for run in runs}) > 1:
+            raise UnsupportedError(f"a {self.model.architecture} model takes one sequence a batch")
         attends_to_encoder = self._has_encoder and self.memory.kind != "none" and not encode
         if attends_to_encoder and (missing := {run.seq for run in runs} - self._encoded):
             raise InvalidArgumentError(f"sequence {min(missing)} needs `encode` before `decode`")

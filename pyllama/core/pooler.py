@@ -7,6 +7,7 @@ import numpy as np
 
 from pyllama.capi import lib
 from pyllama.core.batch import Run
+from pyllama.core.context import MIXES_SEQUENCES
 from pyllama.core.engine import Floats
 from pyllama.core.model import ModelFile
 from pyllama.core.stepper import Flag, Stepper
@@ -36,7 +37,8 @@ class Pooler(Stepper):
             self.width = lib.llama_model_n_embd_out(pointer)
             has_state = lib.llama_model_is_recurrent(pointer) or lib.llama_model_is_hybrid(pointer)
         # States are large, and the engine would run their sequences one by one anyway.
-        n_seq = 1 if has_state else min(_PACK_TEXTS, self.pack_tokens)
+        alone = has_state or model.architecture in MIXES_SEQUENCES
+        n_seq = 1 if alone else min(_PACK_TEXTS, self.pack_tokens)
         super().__init__(
             model, n_ctx=n_ctx, n_seq=n_seq, cache_tokens=room, **{**settings, **fixed}
         )
