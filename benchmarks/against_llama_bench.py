@@ -1,13 +1,13 @@
 """One stream against llama-bench: generation, a prompt, peak memory; and the time to import."""
 
 import json
-import os
 import random
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from harness import THREADS, alternate, arguments, compare, peer, rate
 
@@ -26,7 +26,8 @@ llm.complete(range(1000, 1000 + {PROMPT}), max_tokens={GENERATED}, ignore_eos=Tr
 def peak_megabytes(command: Sequence[object]) -> float:
     # A child's peak starts at its parent's size, so the parent must be a small one.
     launcher = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True, check=True);"
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], capture_output=True, check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     kibibytes = subprocess.check_output([sys.executable, "-c", launcher, *map(str, command)])
@@ -36,7 +37,7 @@ def peak_megabytes(command: Sequence[object]) -> float:
 def seconds_to_import(module: str) -> float:
     start = time.perf_counter()
     subprocess.run(
-        [sys.executable, "-c", f"import {module}"], check=True, cwd=os.path.dirname(__file__)
+        [sys.executable, "-c", f"import {module}"], check=True, cwd=Path(__file__).parent
     )
     return time.perf_counter() - start
 

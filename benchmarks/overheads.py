@@ -141,7 +141,8 @@ def parsing(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
             seen += len(chunk.tokens)
     share = sum(parses) / (made[-1] - made[0])
     print(
-        f"parsing    {share:.1%} of the time in {len(parses)} parses; longest hold {1000 * max(holds):.0f} ms"
+        f"parsing    {share:.1%} of the time in {len(parses)} parses; "
+        f"longest hold {1000 * max(holds):.0f} ms"
     )
 
 

@@ -15,6 +15,8 @@ add_library(common STATIC ${common_sources} "${CMAKE_CURRENT_BINARY_DIR}/build-i
 target_include_directories(common PUBLIC "${common}")
 target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
 target_compile_options(common PRIVATE -O2)
+set_source_files_properties("${common}/json-schema-to-grammar.cpp" PROPERTIES
+  COMPILE_OPTIONS "-include${CMAKE_CURRENT_SOURCE_DIR}/logged_stderr.h")
 
 Python_add_library(_native MODULE WITH_SOABI
   module.cpp chat.cpp context.cpp grammar.cpp logits.cpp sampling.cpp vocab.cpp)

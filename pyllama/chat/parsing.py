@@ -17,6 +17,7 @@ from pyllama.runtime.channel import Piece
 
 # Beside each byte, the parser wants the id of the token that starts there.
 _SAME_TOKEN, _TEXT = -1, 2**31 - 1
+_PROBE = "x"
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Parser:
     def finish(self, *, cut_short: bool) -> Delta:
         self._write(self._decoder.decode(self._unmarked, final=True).encode())
         parts = self._parse(partial=False)
-        if not parts or not any(parts):
+        if not parts or not (parts.text or parts.calls or (parts.reasoning and cut_short)):
             parts = self._salvage(cut_short)
         return self._move_to(parts)
 
@@ -94,26 +95,30 @@ class Parser:
 
     def _salvage(self, cut_short: bool) -> Parts:
         """Output that misses the format is text, from wherever its reasoning ends."""
-        parts, output = self._parse(partial=True) or Parts(), self._output.decode()
+        parts = self._parse(partial=True) or Parts()
         if cut_short and parts.calls:
             return parts
-        start, ends = self._syntax.reasoning_start, self._syntax.reasoning_ends
+        # Markup that leads up to an empty answer is no text.
+        probed = self._parse(partial=False, output=self._output + _PROBE.encode())
+        if probed and probed.text == _PROBE:
+            return probed._replace(text="")
+        for end in self._syntax.reasoning_ends:
+            head, found, rest = self._output.partition(end.encode())
+            before = self._parse(partial=True, output=head + found) if found else None
+            if before and before.reasoning:
+                return Parts(rest.decode().lstrip(), before.reasoning)
         if parts.reasoning:
-            reasoning, rest = parts.reasoning, output.partition(parts.reasoning)[2].lstrip()
-            for end in ends:
-                rest = rest.removeprefix(end)
-        elif start and ends and output.startswith(start):
-            reasoning, _, rest = output.removeprefix(start).partition(ends[0])
-        else:
-            only_markup = cut_short and not parts.text and self._parse(partial=False) is not None
-            return Parts("" if only_markup else output)
-        return Parts(rest.lstrip(), reasoning)
+            return Parts(reasoning=parts.reasoning)
+        only_markup = cut_short and not parts.text and self._parse(partial=False) is not None
+        return Parts("" if only_markup else self._output.decode())
 
-    def _parse(self, *, partial: bool) -> Parts | None:
+    def _parse(self, *, partial: bool, output: bytearray | None = None) -> Parts | None:
+        """Read all the output, or in its place one that is shorter or longer."""
+        data = bytes(self._output if output is None else output)
+        ids = self._ids_by_byte[: len(data)]
+        ids.extend([_TEXT] * (len(data) - len(ids)))
         with contextlib.suppress(EngineError):
-            text, reasoning, calls = self._syntax.parse(
-                bytes(self._output), self._ids_by_byte, partial
-            )
+            text, reasoning, calls = self._syntax.parse(data, ids, partial)
             return Parts(
                 text.removeprefix(self._prefilled.text),
                 reasoning.removeprefix(self._prefilled.reasoning),

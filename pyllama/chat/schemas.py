@@ -5,7 +5,8 @@ import json
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import jsonschema
@@ -19,6 +20,25 @@ from pyllama.errors import InvalidArgumentError
 
 _SUBSCHEMA_MAPS = ("properties", "$defs", "patternProperties")
 _SUBSCHEMAS = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
+# pydantic's names for strings whose spelling is free.
+_FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
+_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+
+MAX_REFERENCE_DEPTH = 1000
+
+
+def _multiple_of(
+    validator: Any, step: float, value: Any, schema: Any
+) -> Iterator[jsonschema.ValidationError]:
+    """In decimal, since as floats 0.07 is no multiple of 0.01."""
+    is_number = validator.is_type(value, "number")
+    if is_number and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
+
+
+_Validator = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
+)
 
 
 class Schema:
@@ -28,15 +48,23 @@ class Schema:
         self.document = _checks.json_data(name, document)
         self.text = _checks.bounded(name, json.dumps(self.document))
         self._convert = convert
-        kind = jsonschema.Draft202012Validator
+        _require_shallow_references(name, self.document)
         try:
-            kind.check_schema(self.document)
+            _Validator.check_schema(self.document)
         except jsonschema.SchemaError as error:
             raise InvalidArgumentError(
                 f"{name} is not a valid JSON Schema: {_describe(error)}"
             ) from None
         # With a registry of its own, it fetches no remote $ref.
-        self._validator = kind(self.document, registry=referencing.Registry())
+        self._validator = _Validator(self.document, registry=referencing.Registry())
+
+    @property
+    def top(self) -> dict[str, Any]:
+        """The document, opened if it only refers to a definition, as a recursive type's does."""
+        rest = dict(self.document)
+        name = str(rest.pop("$ref", "")).removeprefix("#/$defs/")
+        target = rest.get("$defs", {}).get(name)
+        return {**target, **rest} if isinstance(target, dict) else dict(self.document)
 
     def load(self, text: str) -> Any:
         """The value that `text` spells, or a ValueError that says what is wrong with it."""
@@ -85,6 +113,25 @@ def _from_text(name: str, text: str) -> Schema:
     return Schema(name, json.loads(_checks.bounded(name, text)))
 
 
+def _require_shallow_references(name: str, document: Any) -> None:
+    """Native code follows references by recursion, and each one once. This bounds its stack."""
+    deepest: dict[str, int] = {}
+    pending = [(document, 0)]
+    while pending:
+        item, depth = pending.pop()
+        if isinstance(item, dict):
+            if isinstance(target := item.get("$ref"), str):
+                deepest[target] = max(deepest.get(target, 0), depth)
+            item = list(item.values())
+        if isinstance(item, list):
+            pending += ((inner, depth + 1) for inner in item)
+    if sum(deepest.values()) > MAX_REFERENCE_DEPTH:
+        raise InvalidArgumentError(
+            f"{name} has too many references: following them might nest "
+            f"over {MAX_REFERENCE_DEPTH:,} levels deep"
+        )
+
+
 def _tightened(schema: Any) -> Any:
     """A type's fields are all that it has, and its tagged unions need no proof of being disjoint."""
     if isinstance(schema, list):
@@ -98,6 +145,12 @@ def _tightened(schema: Any) -> Any:
         result[key] = _tightened(result[key])
     if "properties" in result:
         result.setdefault("additionalProperties", False)
+    result.pop("uniqueItems", None)  # a set drops repeats by itself
+    spelling = str(result.get("format"))
+    if spelling in _FREE_FORMATS:
+        del result["format"]
+    elif spelling[:-1] == "uuid":
+        result["pattern"] = _UUID % result.pop("format")[-1]
     if result.pop("discriminator", None):
         result["anyOf"] = result.pop("oneOf")
     return result
@@ -119,11 +172,9 @@ def portable(hint: Any, done: dict[type, Any]) -> Any:
         return hint
     if isinstance(hint, types.UnionType):
         return typing.Union[changed]  # noqa: UP007
-    return (
-        hint.__origin__[changed]
-        if isinstance(hint, types.GenericAlias)
-        else hint.copy_with(changed)
-    )
+    if isinstance(hint, types.GenericAlias):
+        return types.GenericAlias(typing.cast(type, hint.__origin__), changed)
+    return hint.copy_with(changed)
 
 
 def _describe(error: jsonschema.ValidationError | jsonschema.SchemaError) -> str:

@@ -32,7 +32,7 @@ class Tool:
 
     @property
     def definition(self) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": {}, **self.parameters.document}
+        parameters = {"type": "object", "properties": {}, **self.parameters.top}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
 
@@ -84,7 +84,7 @@ def _tool(label: str, source: Any) -> Tool:
         )
     if isinstance(source, type):
         schema = schemas.schema_of(label, source)
-        return Tool(source.__name__, schema.document.get("description", ""), schema)
+        return Tool(source.__name__, schema.top.get("description", ""), schema)
     if not callable(source):
         raise _checks.invalid(label, "a function, a pydantic model or an OpenAI tool dict", source)
     return _from_function(label, source)

@@ -52,7 +52,7 @@ def _sampler(name: str, value: Any) -> Sampler | Function:
 
 
 class GenerationOptions(TypedDict, total=False):
-    """docs/generation.md says what each does."""
+    """docs/sampling.md and docs/generation.md say what each does."""
 
     max_tokens: Annotated[int | None, Integer()]
     stop: Annotated[str | Sequence[str] | None, _stops]

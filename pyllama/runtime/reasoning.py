@@ -84,6 +84,8 @@ class Framed(Budgeted):
         """Tokens that may come before the answer, as well as its own first ones."""
         self._blanks = 0
         self._answering = False
+        self.answer = bytearray()
+        """What `inner` has accepted. A template's parser may trim it, or add blanks to it."""
         if frame.is_open or not frame.ends:
             self._pending.extend(frame.direct)
         elif frame.direct:  # the answer has markup of its own, so there is no telling by a token
@@ -107,6 +109,7 @@ class Framed(Budgeted):
         if self._answering or not (self._reasoning or self._pending or leads):
             self._answering, self._leaders = True, ()
             self._inner.accept(token)
+            self.answer += self._vocab.piece(token, special=True)
             return
         was_reasoning, self._leaders = self._reasoning, ()
         if self._pending:

@@ -132,7 +132,10 @@ class Conversation:
             if self._overflow == "drop_oldest":
                 messages = yield functools.partial(self._fitted, messages, options)
             reply: Reply[Any] = yield self._llm.stream_chat(messages, **options)
-            messages = messages + chat_messages.checked([reply.message])
+            # A call that was cut short gets no result, so it must not be shown as made.
+            calls = reply.tool_calls if reply.finish_reason == "tool_calls" else []
+            said = dataclasses.replace(reply, tool_calls=calls).message
+            messages = messages + chat_messages.checked([said])
             runnable = all(call.error or tools[call.name].function for call in reply.tool_calls)
             if reply.finish_reason != "tool_calls" or not runnable:
                 break
@@ -152,10 +155,11 @@ class Conversation:
         """Drop whole turns, oldest first, so that a call never parts from its result."""
         n_ctx, checked = self._llm.n_ctx, _given(options, raw=False)
         room = n_ctx - min(options.get("max_tokens") or n_ctx // 4, n_ctx // 2)
-        kept = next(
-            (i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), 0
-        )
-        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [kept]
+        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+
+        def since(start: int) -> list[Message]:
+            rules = [m for m in messages[:start] if m["role"] in ("system", "developer")]
+            return rules + messages[start:]
 
         def fits(candidate: list[Message], limit: int) -> bool:
             try:
@@ -166,10 +170,8 @@ class Conversation:
         if fits(messages, room):
             return messages
         # All that is left has to be read again, so room is made for a few turns more.
-        index = bisect.bisect_left(
-            starts, True, key=lambda start: fits(messages[:kept] + messages[start:], room * 3 // 4)
-        )
-        return messages[:kept] + messages[starts[min(index, len(starts) - 1)] :]
+        index = bisect.bisect_left(starts, True, key=lambda at: fits(since(at), room * 3 // 4))
+        return since(starts[min(index, len(starts) - 1)])
 
 
 def _given(
@@ -190,11 +192,18 @@ def _result_of(call: ToolCall, tools: Mapping[str, Tool]) -> Generator[Step, Any
     if call.error:
         return f"Error: {call.error}"
     try:
-        result = yield lambda: tools[call.name].bind(call.raw_arguments)()
+        result = yield functools.partial(_run, tools[call.name], call.raw_arguments)
         text = result if isinstance(result, str) else _to_json(result)
     except Exception as error:
         text = f"Error: {type(error).__name__}: {error}"
     return text.encode(errors="replace").decode()  # also makes a Raw plain
+
+
+def _run(tool: Tool, arguments: str) -> Any:
+    try:
+        return tool.bind(arguments)()
+    except StopIteration as error:  # a future cannot hold it, and would never finish
+        raise RuntimeError("the tool raised StopIteration") from error
 
 
 def _to_json(value: Any) -> str:

@@ -50,10 +50,10 @@ def load(llm: LLM, path: str | os.PathLike[str]) -> Record:
     if contents.fingerprints[0] != model:
         raise StateError(f"{path} is from a model of another architecture or vocabulary")
     try:
-        record = Record(**json.loads(bytes(contents.sections["messages"]), object_hook=_untag_raw))
-        record = record._replace(
-            messages=record.messages and chat_messages.checked(record.messages)
-        )
+        document = json.loads(bytes(contents.sections["messages"]))
+        record = Record(*(document[field] for field in Record._fields))
+        messages = _untag_raw(record.messages)
+        record = record._replace(messages=messages and chat_messages.checked(messages))
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"{path} has damaged messages: {error}") from None
     if contents.fingerprints[1] == layout and "blob" in contents.sections:
@@ -85,5 +85,9 @@ def _tag_raw(value: Any) -> Any:
     return [_tag_raw(item) for item in value] if isinstance(value, list) else value
 
 
-def _untag_raw(value: dict[str, Any]) -> Any:
-    return Raw(value["raw"]) if value.keys() == {"raw"} and isinstance(value["raw"], str) else value
+def _untag_raw(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return [_untag_raw(item) for item in value] if isinstance(value, list) else value
+    if value.keys() == {"raw"} and isinstance(value["raw"], str):
+        return Raw(value["raw"])
+    return {key: _untag_raw(item) for key, item in value.items()}

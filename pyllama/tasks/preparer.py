@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 Options = Mapping[str, Any]
 _CONSTRAINTS = ("schema", "regex", "choices", "grammar")
+# For Qwen's syntax, upstream repeats this rule even when asked for a single call.
+_ONE_CALL = "\ntool-calls ::= (tool-call space)"
 
 
 class Preparer:
@@ -61,6 +63,7 @@ class Preparer:
             constraint = self._calling(inputs, syntax, markup, budget)
         elif constraint and transcript.parser:
             constraint = Framed(constraint, markup.frame(to_answer=True), self._vocab, budget)
+            transcript.answer = constraint.answer
         elif syntax.reasoning_ends and budget is not None:
             constraint = Budgeted(Constraint(), markup.frame(to_answer=True), self._vocab, budget)
 
@@ -132,9 +135,11 @@ class Preparer:
         """Keeps calls to the template's syntax. A lazy grammar waits for one to begin."""
         required, grammar = inputs.tool_choice == "required", Constraint()
         is_lazy = bool(syntax.trigger_tokens or syntax.trigger_patterns)
-        if syntax.grammar:
+        if text := syntax.grammar:
+            if not inputs.parallel_tool_calls:
+                text = text.replace(f"{_ONE_CALL}+\n", f"{_ONE_CALL}\n")
             state = GrammarState(
-                self._vocab, syntax.grammar, "root", syntax.trigger_patterns, syntax.trigger_tokens
+                self._vocab, text, "root", syntax.trigger_patterns, syntax.trigger_tokens
             )
             # Any other describes the whole turn, of which the prompt has written the start.
             for token in () if is_lazy else self.renderer.encoder.markup(syntax.generation_prompt):

@@ -26,7 +26,8 @@ class Transcript:
         self.parser: Parser | None = None
         self.tools: Mapping[str, Tool] = {}
         self.convert: Callable[[str], Any] | None = None
-        """These three are set before the request is submitted."""
+        self.answer: bytearray | None = None
+        """These four are set before the request is submitted."""
         self.seen = 0
         """How many of the channel's pieces have been taken."""
         self.complete = False
@@ -137,7 +138,8 @@ class Transcript:
         if ending != "stop":  # what is there may well be valid, as 12 is on the way to 123
             return None, f"it was cut short ({ending})"
         try:
-            return self.convert(text), None
+            exact = text if self.answer is None else self.answer.decode(errors="replace")
+            return self.convert(exact), None
         except ValueError as error:
             return None, str(error)
 

@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 import typing
+import uuid
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 import pydantic
 import pytest
+from formats import FORMATS, QWEN, open_llm, says
 from support import EXACT, TESTS, TOLERANCE, UPSTREAM, error_from_fresh, run_python
 from tiny_models import tiny_model
 
@@ -18,6 +21,7 @@ from pyllama.core.grammar import Reach
 from pyllama.core.sampler import Sampler
 from pyllama.runtime import guidance
 
+_UUID4 = "0a1b2c3d-0000-4000-8000-00000000000f"
 Rating = Annotated[int, pydantic.Field(ge=1, le=5)]
 
 
@@ -245,7 +249,12 @@ def test_no_grammar_or_schema_kills_or_hangs_the_process():
 
         llm = pl.LLM(sys.argv[1], threads=1, n_ctx=256)
         doubling = "".join(f'a{i} ::= a{i + 1} "x" | a{i + 1} "y"\n' for i in range(40))
-        chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(5000)} | {"d5000": {"type": "null"}}
+
+        def chain(length, depth):
+            link = lambda i, d: {"items": link(i, d - 1)} if d else {"$ref": f"#/$defs/d{i + 1}"}
+            links = {f"d{i}": link(i, depth) for i in range(length)}
+            return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
         hostile = [
             {"grammar": 'root ::= "x" a\na ::= b a\nb ::= c\nc ::= ""'},
             {"grammar": 'root ::= b root "x" | "y"\nb ::= c\nc ::= ""'},
@@ -254,20 +263,46 @@ def test_no_grammar_or_schema_kills_or_hangs_the_process():
             {"grammar": "root ::= " + "(" * 100000 + '"a"' + ")" * 100000},
             {"grammar": "root ::= <[99999999]>"},
             {"regex": "(" * 50000 + ")" * 50000},
-            {"schema": {"$defs": chain, "$ref": "#/$defs/d0"}},
+            {"schema": chain(5000, 0)},
+            {"schema": chain(100, 50)},
+            {"schema": chain(19, 50)},
+            {"schema": chain(499, 0)},
             {"schema": {"$ref": "#"}},
         ]
         r = random.Random(0)
-        atoms = ['"a"', '""', "root", "b", "c", "[^a]", ".", "(b | c)", "b*", "c?", "|", "<[2]>", "!<[5]>", "[]"]
-        rules = lambda: "\n".join(f"{n} ::= {' '.join(r.choices(atoms, k=3))}" for n in ("root", "b", "c"))
+        atoms = '"a" "" root b c [^a] . (b|c) b* c? | <[2]> !<[5]> []'.split()
+        rule = lambda name: f"{name} ::= {' '.join(r.choices(atoms, k=3))}"
+        rules = lambda: "\n".join(map(rule, ("root", "b", "c")))
         outcomes = ""
         for options in [*hostile, *({"grammar": rules()} for _ in range(30))]:
             try:
-                outcomes += "." if llm.complete("Hi", max_tokens=6, seed=0, temperature=0, **options) else ""
+                llm.complete("Hi", max_tokens=6, seed=0, temperature=0, **options)
+                outcomes += "."
             except pl.InvalidArgumentError:
                 outcomes += "E"
         print(outcomes, len(llm.complete("Hi", max_tokens=2).tokens))
     """
     outcomes, afterwards = run_python(script, tiny_model("llama"), timeout=250).split()
-    assert outcomes.startswith("E" * 7)
+    assert outcomes.startswith("E" * 9)
     assert ("." in outcomes, afterwards) == (True, "2")
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "value"),
+    [
+        (Annotated[float, pydantic.Field(multiple_of=0.01)], "0.07", 0.07),
+        (set[str], '["a","a"]', {"a"}),
+        (Path, '"a/b"', Path("a/b")),
+        (pydantic.UUID4, f'"{_UUID4}"', uuid.UUID(_UUID4)),
+    ],
+)
+def test_everyday_types_give_their_values(kind, text, value):
+    llm = open_llm(QWEN)
+    assert llm.complete("Hi", schema=kind, sampler=says(llm, text)).value == value
+
+
+@pytest.mark.parametrize("family", ["qwen3", "glm", "ministral", "deepseek", "gpt-oss"])
+@pytest.mark.parametrize("thinking", [False, 2])
+def test_a_value_is_exactly_what_the_constraint_allowed(family, thinking):
+    llm = open_llm(FORMATS[family].template)
+    assert llm.chat("Hi", choices=["  a b\n"], thinking=thinking, seed=0).value == "  a b\n"

@@ -240,3 +240,34 @@ def test_a_file_of_version_1_opens():
             "weather",
         )
         assert len(talk.send("More?", max_tokens=2, tool_choice="none").tokens) == 2
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
+def test_a_tool_may_raise_stop_iteration(way):
+    def find():
+        return next(iter([]))
+
+    llm = open_llm(QWEN)
+    talk = llm.conversation(tools=[find])
+    assert way(talk, "Find it", sampler=says(llm, qwen_call("find", "{}"), "No.")) == "No."
+    assert "StopIteration" in talk.messages[2]["content"]
+
+
+def test_a_call_cut_short_is_not_kept():
+    llm = open_llm(QWEN)
+    talk = llm.conversation(tools=[weather])
+    reply = talk.send("Weather?", max_tokens=48, sampler=says(llm, CALL))
+    assert (reply.finish_reason, len(reply.tool_calls)) == ("length", 1)
+    assert talk.messages[1:] == [{"role": "assistant", "content": ""}]
+
+
+def test_a_later_system_message_outlives_its_turn():
+    talk = open_llm(QWEN, n_ctx=256).conversation(overflow="drop_oldest", max_tokens=1)
+    talk.send("first")
+    rule = {"role": "system", "content": "Rhyme."}
+    talk.send([rule, {"role": "user", "content": "second"}])
+    for _ in range(8):
+        talk.send("word " * 20)
+    assert talk.messages[0] == rule
+    assert "second" not in str(talk.messages)

@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import functools
 import json
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -217,3 +218,34 @@ def loose(*things): ...
 def test_bad_tools_name_the_cause(options, cause):
     with pytest.raises(pl.InvalidArgumentError, match=cause):
         open_llm(QWEN).chat("Hi", **options)
+
+
+class Tree(pydantic.BaseModel):
+    """Plant one."""
+
+    kids: list["Tree"]
+
+
+def test_a_recursive_model_shows_its_parameters():
+    definition = tools_of([Tree])["Tree"].definition["function"]
+    assert definition["description"] == "Plant one."
+    assert list(definition["parameters"]["properties"]) == ["kids"]
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_call_that_was_not_allowed_comes_back_as_text(family):
+    form = FORMATS[family]
+    llm = open_llm(form.template)
+    reply = llm.chat("Hi", tools=[weather], tool_choice="none", sampler=says(llm, form.calls))
+    assert "Oslo" in reply.text
+    assert (reply.reasoning.strip(), reply.tool_calls) == (form.reasoning, [])
+
+
+def test_a_pattern_that_upstream_drops_prints_nothing(capfd):
+    def look(code: Annotated[str, pydantic.Field(pattern=r"^\d+\.\w+$")]):
+        return code
+
+    llm = open_llm(QWEN)
+    capfd.readouterr()
+    llm.chat("Hi", tools=[look], max_tokens=1)
+    assert capfd.readouterr() == ("", "")

@@ -114,7 +114,10 @@ def test_ours_are_nearer_the_truth_than_the_stock_ones_and_ignore_batching(tmp_p
     shape = {"heads": 9, "key_heads": 3, "head_size": 32}
     exact = logprobs(write_llama(tmp_path / "f32.gguf", **shape, quantized=False), [200], **EXACT)
     path = write_llama(tmp_path / "q8.gguf", **shape, quantized=True)
-    script = "import sys, numpy, test_kernels as t; numpy.save(sys.argv[2], t.logprobs(sys.argv[1], [200], threads=1))"
+    script = (
+        "import sys, numpy, test_kernels;"
+        "numpy.save(sys.argv[2], test_kernels.logprobs(sys.argv[1], [200], threads=1))"
+    )
     folders = os.pathsep.join([str(TESTS), str(TESTS / "kernels")])
     environment = {**os.environ, "PYLLAMA_STOCK_KERNELS": "1", "PYTHONPATH": folders}
     subprocess.run(
