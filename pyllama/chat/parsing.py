@@ -86,12 +86,22 @@ class Parser:
         parts = self._parse(partial=False)
         if not parts or not (parts.text or parts.calls or (parts.reasoning and cut_short)):
             parts = self._salvage(cut_short)
+        elif cut_short:
+            parts = self._without_an_opening(parts)
         return self._move_to(parts)
 
     def _write(self, text: bytes) -> None:
         if text:
             self._ids_by_byte.extend([_TEXT, *[_SAME_TOKEN] * (len(text) - 1)])
             self._output += text
+
+    def _without_an_opening(self, parts: Parts) -> Parts:
+        """A marker at the very end was about to open a call, and is no text."""
+        sure = self._parse(partial=True) or parts
+        held = parts.text.removeprefix(sure.text).strip().encode()
+        is_last = bool(held) and self._output.endswith(held)
+        is_marker = is_last and self._ids_by_byte[-len(held)] in self._syntax.visible_tokens
+        return sure if is_marker else parts
 
     def _salvage(self, cut_short: bool) -> Parts:
         """Output that misses the format is text, from wherever its reasoning ends."""

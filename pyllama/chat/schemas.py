@@ -14,6 +14,7 @@ import pydantic
 import referencing
 import referencing.exceptions
 import typing_extensions
+from pydantic.json_schema import GenerateJsonSchema
 
 from pyllama import _checks
 from pyllama.errors import InvalidArgumentError
@@ -97,12 +98,28 @@ def schema_of(name: str, source: Any) -> Schema:
 def from_type(name: str, source: Any, *, closed: bool = True) -> Schema:
     try:
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(source, {}))
-        document = adapter.json_schema()
+        document = adapter.json_schema(schema_generator=_WithKeys)
     except (pydantic.PydanticUserError, NameError, RecursionError) as error:
         raise InvalidArgumentError(
             f"{name} has no JSON Schema: {str(error).splitlines()[0]}"
         ) from None
     return Schema(name, _tightened(document) if closed else document, adapter.validate_json)
+
+
+class _WithKeys(GenerateJsonSchema):
+    """Describes a dict's keys with keywords that can be enforced."""
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        result = super().dict_schema(schema)
+        values = result.get("additionalProperties", True)
+        if names := self.resolve_ref_schema(result.get("propertyNames", {})).get("enum"):
+            del result["propertyNames"]
+            keys = {"properties": {str(name): values for name in names}}
+        elif schema.get("keys_schema", {}).get("type") == "int":
+            keys = {"patternProperties": {"^(0|-?[1-9][0-9]*)$": values}}
+        else:
+            return result
+        return {**result, **keys, "additionalProperties": False}
 
 
 _from_hashable_type = functools.lru_cache(64)(from_type)

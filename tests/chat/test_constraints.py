@@ -292,6 +292,7 @@ def test_no_grammar_or_schema_kills_or_hangs_the_process():
     [
         (Annotated[float, pydantic.Field(multiple_of=0.01)], "0.07", 0.07),
         (set[str], '["a","a"]', {"a"}),
+        (dict[Mood, bool], '{"sad":true}', {Mood.SAD: True}),
         (Path, '"a/b"', Path("a/b")),
         (pydantic.UUID4, f'"{_UUID4}"', uuid.UUID(_UUID4)),
     ],
@@ -306,3 +307,10 @@ def test_everyday_types_give_their_values(kind, text, value):
 def test_a_value_is_exactly_what_the_constraint_allowed(family, thinking):
     llm = open_llm(FORMATS[family].template)
     assert llm.chat("Hi", choices=["  a b\n"], thinking=thinking, seed=0).value == "  a b\n"
+
+
+def test_integer_keys_are_enforced():
+    kind = Annotated[dict[int, bool], pydantic.Field(min_length=1, max_length=1)]
+    llm = open_llm(QWEN)
+    quote = {3 + ord('"'): 8.0}  # or the digits would go on and on
+    assert len(llm.complete("Hi", schema=kind, seed=0, logit_bias=quote).value) == 1

@@ -271,3 +271,11 @@ def test_a_later_system_message_outlives_its_turn():
         talk.send("word " * 20)
     assert talk.messages[0] == rule
     assert "second" not in str(talk.messages)
+
+
+def test_a_saved_tools_schema_is_not_mistaken_for_raw_text(tmp_path):
+    parameters = {"properties": {"x": {"default": {"raw": "text"}}}}
+    llm = open_llm(QWEN)
+    llm.conversation(tools=[{"name": "f", "parameters": parameters}]).save(tmp_path / "talk")
+    (tool,) = llm.load_conversation(tmp_path / "talk")._options["tools"]
+    assert tool.parameters.document["properties"] == parameters["properties"]

@@ -249,3 +249,10 @@ def test_a_pattern_that_upstream_drops_prints_nothing(capfd):
     capfd.readouterr()
     llm.chat("Hi", tools=[look], max_tokens=1)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_cut_just_after_a_calls_marker_leaves_no_markup():
+    llm, text = open_llm(QWEN), "So.\n" + qwen_call("weather", "{}")
+    reply = llm.chat("Hi", tools=[weather], max_tokens=5, sampler=says(llm, text))
+    assert llm.model.vocab.piece(reply.tokens[-1], special=True) == b"<tool_call>"
+    assert reply.text.strip() == "So."
