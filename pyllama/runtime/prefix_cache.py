@@ -69,14 +69,16 @@ class PrefixCache:
         if self.find(tokens, len(tokens)).length == len(tokens):
             return
         slot = self.take(Match(), shareable=True)
-        while not slot.tokens:
-            try:
-                self._context.restore(state, slot.seq)
-                slot.tokens = tokens
-            except ContextFullError:
-                if not self.evict():
-                    break
-        self.release(slot)
+        try:
+            while not slot.tokens:
+                try:
+                    self._context.restore(state, slot.seq)
+                    slot.tokens = tokens
+                except ContextFullError:
+                    if not self.evict():
+                        break
+        finally:
+            self.release(slot)
 
     def release(self, slot: Slot) -> None:
         slot.busy, slot.last_used = False, next(self._clock)
@@ -96,7 +98,7 @@ class PrefixCache:
             if self._memory.span(slot.seq).stop != len(slot.tokens):
                 self._empty(slot)
 
-    def add_checkpoint(self, slot: Slot, n_prompt: int) -> None:
+    def add_checkpoint(self, slot: Slot, n_prompt: int, pinned: int) -> None:
         if len(slot.tokens) <= last_checkpoint(slot):
             return
         checkpoint = self._context.checkpoint(slot.seq)
@@ -104,7 +106,7 @@ class PrefixCache:
             self.uses_checkpoints = False  # so prompts are no longer cut for nothing
             return
         taken = [*slot.checkpoints, checkpoint]
-        kept = checkpoints.worth_keeping([c.position for c in taken], n_prompt)
+        kept = checkpoints.worth_keeping([c.position for c in taken], n_prompt) | {pinned}
         slot.checkpoints = [c for c in taken if c.position in kept]
         for victim in sorted(self.slots, key=lambda slot: (slot.busy, slot.last_used)):
             while victim.checkpoints and self.checkpoint_bytes > self._budget:

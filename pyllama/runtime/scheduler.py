@@ -1,5 +1,6 @@
 """Continuous batching. Each step is admit, plan, run, apply, and only the worker thread takes one."""
 
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,12 +11,13 @@ from pyllama.core.stepper import Flag, Stepper
 from pyllama.errors import ContextFullError, UnsupportedError
 from pyllama.runtime import checkpoints, planner
 from pyllama.runtime.drafting import MAX_DRAFT, Drafter
-from pyllama.runtime.jobs import Job, Loading
+from pyllama.runtime.jobs import Job, Loading, Scoring
 from pyllama.runtime.planner import Demand, common_prefix
 from pyllama.runtime.prefix_cache import Match, PrefixCache, Slot, last_checkpoint
 
 _MAX_ROWS = 64  # of logits for one request in one step: each is as long as the vocabulary
 _WORTH_WAITING = 4  # tokens that another request is about to read anyway
+_SHORT_STEP = 64  # tokens: sooner finished than the cache, which stopping may cost, is read again
 
 
 @dataclass(eq=False)
@@ -28,6 +30,8 @@ class Running:
     cuts: set[int] = field(default_factory=set)
     """Positions at which a step must end, for a checkpoint or for a request that shares them."""
     streaming: bool = False
+    pinned: int = 0
+    """The position of a checkpoint that the next requests are known to start from."""
 
     def demand(self) -> Demand:
         held = len(self.slot.tokens)
@@ -63,9 +67,10 @@ class Scheduler:
         for request, count in zip(running, grants, strict=True):
             if count:
                 runs[request] = _run_of(request, count, drafts.get(request, []))
-            # The step stops early only once every request that would be harmed has ended.
-            if count or not self.context.rewinds_a_step:
                 flags.append(request.job.channel.flag)
+        # The step stops early only once every request that would be harmed has ended.
+        if not self.context.rewinds_a_step:
+            flags = [r.job.channel.flag for r in running] if sum(grants) > _SHORT_STEP else []
         with self.context.lock:
             if self._run(list(runs.values()), flags):
                 row = 0
@@ -75,6 +80,7 @@ class Scheduler:
 
     def fail(self, error: BaseException) -> None:
         """End the admitted requests, after a step failed in a way that is none's own fault."""
+        error = _for_reader(error)
         for job in list(self.admitted):
             job.channel.end(error)
         for slot in self.cache.slots:
@@ -89,12 +95,15 @@ class Scheduler:
             if job.channel.ended:
                 self._leave(job)
                 self._crowded = False
-        if self.queue and not self._crowded:
+        if self.queue and (not self._crowded or self.queue[0].channel.ended):
             self._dequeue()
         running = []
         for job, request in self.admitted.items():
             if request is None and not self._is_following(job):
-                request = self.admitted[job] = self._start(job)
+                try:
+                    request = self._start(job)
+                except Exception as error:
+                    job.channel.end(error)
             if request is not None:
                 running.append(request)
         return running
@@ -105,6 +114,7 @@ class Scheduler:
             self.cache.release(request.slot)
 
     def _dequeue(self) -> None:
+        self._crowded = False
         while self.queue and len(self.admitted) < self.context.n_seq:
             if not self.queue[0].channel.ended:
                 if not self._fits(self.queue[0]):
@@ -138,13 +148,16 @@ class Scheduler:
         if job.cache and self._follow(job, match.length + _WORTH_WAITING):
             return None
         slot = self.cache.take(match, shareable=job.cache)
+        request = self.admitted[job] = Running(job, slot, None)
         if not tally.started:
             tally.started, tally.cached_tokens = perf_counter(), min(len(slot.tokens), job.n_prompt)
         job.seat(self.context, slot.seq)
-        request = Running(job, slot, self._new_drafter() if self._new_drafter else None)
+        request.drafter = self._new_drafter() if self._new_drafter else None
         if job.cache and self.cache.uses_checkpoints:
-            request.cuts = {c for c in checkpoints.cuts(job.n_prompt) if c > len(slot.tokens)}
-            self.cache.add_checkpoint(slot, job.n_prompt)
+            request.pinned = job.wanted - 1 if isinstance(job, Scoring) else 0
+            cuts = (*checkpoints.cuts(job.n_prompt), request.pinned)
+            request.cuts = {cut for cut in cuts if cut > len(slot.tokens)}
+            self.cache.add_checkpoint(slot, job.n_prompt, request.pinned)
         return request
 
     def _follow(self, job: Job, at_least: int) -> bool:
@@ -209,7 +222,7 @@ class Scheduler:
                 ]:
                     break
         except BaseException as error:  # from a user's function, and meant for that user alone
-            job.channel.end(error)
+            job.channel.end(_for_reader(error))
 
         request.streaming |= run.outputs > 0 and len(job.tokens) > job.n_prompt
         if drafted:
@@ -234,9 +247,22 @@ class Scheduler:
         distant = held - last_checkpoint(request.slot) >= checkpoints.SPACING
         due = request.streaming and (distant or held == request.job.n_prompt)
         if (due or held in request.cuts) and request.job.cache and self.cache.uses_checkpoints:
-            self.cache.add_checkpoint(request.slot, request.job.n_prompt)
+            self.cache.add_checkpoint(request.slot, request.job.n_prompt, request.pinned)
         if request.cuts:
             request.cuts = {cut for cut in request.cuts if cut > held}
+
+
+def _for_reader(error: BaseException) -> BaseException:
+    """Its frames must not keep a row of the engine's logits, and it must not end a reader's loop."""
+    chain = [error]
+    for link in chain:
+        traceback.clear_frames(link.__traceback__)
+        chain += [e for e in (link.__cause__, link.__context__) if e is not None and e not in chain]
+    if not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    wrapper = RuntimeError(f"a sampler's function raised {type(error).__name__}")
+    wrapper.__cause__ = error
+    return wrapper
 
 
 def _run_of(request: Running, count: int, draft: list[int]) -> Run:

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from queue import SimpleQueue
 
 from pyllama.errors import ClosedError, InvalidArgumentError
@@ -22,7 +23,9 @@ class Worker:
     def __init__(self, scheduler: Scheduler, close: Callable[[], object]) -> None:
         self.scheduler = scheduler
         self.process = os.getpid()
-        self._close = close
+        self.on_exit = ExitStack()
+        """Closed by the stepping thread, as the last thing it does."""
+        self.on_exit.callback(close)
         self._stopped = False
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._unprepared: SimpleQueue[tuple[Channel, Prepare] | None] = SimpleQueue()
@@ -37,8 +40,13 @@ class Worker:
         channels = [*self._deferred.copy(), *(job.channel for job in self.scheduler.queue.copy())]
         return [channel for channel in dict.fromkeys(channels) if not channel.ended]
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether this is the stepping thread, as it is in a sampler's function."""
+        return threading.current_thread() is self._stepping
+
     def submit(self, job: Job) -> None:
-        if threading.current_thread() is self._stepping:
+        if self.is_calling:
             raise InvalidArgumentError(
                 "a sampler's function cannot call the LLM that is running it"
             )
@@ -48,16 +56,22 @@ class Worker:
             job.channel.end(ClosedError("this LLM is closed"))
 
     def run(self, jobs: Sequence[Job]) -> None:
-        """Wait for jobs that have no reader. Only closing can cancel one."""
+        """Wait for jobs that have no reader. Only closing can cancel one.
+
+        Only a few are queued at a time, so that other callers get their turn too.
+        """
+        window = 2 * self.scheduler.context.n_seq
         try:
-            for job in jobs:
+            for job in jobs[:window]:
                 self.submit(job)
-            for job in jobs:
+            for following, job in enumerate(jobs, window):
                 job.channel.wait()
                 if isinstance(outcome := job.channel.ending.outcome, BaseException):
                     raise outcome
                 if outcome == "cancelled":
                     raise ClosedError("this LLM is closed")
+                if following < len(jobs):
+                    self.submit(jobs[following])
         finally:
             for job in jobs:
                 job.channel.cancel()
@@ -88,13 +102,16 @@ class Worker:
             channel.cancel()
 
     def _step(self) -> None:
-        while not self._stopped:
-            try:
-                self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
-            except Exception as error:
-                self.scheduler.fail(error)
-        self._cancel_all()
-        self._close()
+        try:
+            while not self._stopped:
+                try:
+                    self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
+                except Exception as error:
+                    self.scheduler.fail(error)
+        finally:
+            self._stopped = True
+            self._cancel_all()
+            self.on_exit.close()
 
     def _prepare(self) -> None:
         while self._prepare_one():

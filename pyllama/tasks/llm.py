@@ -357,4 +357,6 @@ def _in_event_loop() -> bool:
 def _shut_down(workers: dict[int, Worker], models: ExitStack) -> None:
     for worker in list(workers.values()):
         worker.stop()
+        if worker.is_calling:  # its step is still using them
+            worker.on_exit.enter_context(models.pop_all())
     models.close()

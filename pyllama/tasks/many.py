@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from pyllama._progress import Report
+from pyllama.errors import ClosedError
 from pyllama.tasks.results import Reply
 from pyllama.tasks.stream import Stream
 
@@ -27,13 +28,17 @@ def run_many(
     try:
         while len(results) < len(items):
             index = len(results) + len(streams)
+            starting = index < len(items) and len(streams) < window
+            if not starting:
+                index = ended.get()  # what a signal handler raises here is no item's failure
             try:
-                if index < len(items) and len(streams) < window:
+                if starting:
                     streams[index] = start(items[index])
                     streams[index]._channel.watch(functools.partial(ended.put, index))
                     continue
-                index = ended.get()
-                results[index] = streams.pop(index).result()
+                results[index] = reply = streams.pop(index).result()
+                if reply.finish_reason == "cancelled":
+                    raise ClosedError("this LLM is closed")
             except Exception as error:
                 if not keep_errors:
                     raise

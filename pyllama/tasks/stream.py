@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import time
-from typing import TYPE_CHECKING, Generic
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from pyllama.core.handle import Closeable
 from pyllama.tasks.results import Chunk, Reply, Value
@@ -11,6 +13,8 @@ from pyllama.tasks.transcript import Transcript
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+T = TypeVar("T")
 
 _QUICK = 0.002  # seconds of parsing that an event loop will not miss
 
@@ -54,10 +58,11 @@ class Stream(Cancellable, Generic[Value]):
         return self._transcript.reply()
 
     async def aresult(self) -> Reply[Value]:
-        import asyncio  # slow to import
-
         await self._channel.await_()
-        return await asyncio.to_thread(self._transcript.reply)
+        transcript = self._transcript
+        if transcript.parser or transcript.convert:
+            return await _in_own_thread(transcript.reply)
+        return transcript.reply()
 
     def cancel(self) -> None:
         """End the reply where it is, at once and from any thread."""
@@ -74,7 +79,7 @@ class Stream(Cancellable, Generic[Value]):
         return chunk
 
     async def __anext__(self) -> Chunk:
-        import asyncio
+        import asyncio  # slow to import
 
         transcript = self._transcript
         with self._channel.cancelled_on_interrupt():
@@ -83,7 +88,7 @@ class Stream(Cancellable, Generic[Value]):
                 if pause := transcript.pause:
                     await asyncio.sleep(pause)
                 if transcript.parse_seconds > _QUICK:
-                    await asyncio.to_thread(transcript.update)
+                    await _in_own_thread(transcript.update)
                 else:
                     transcript.update()
         return chunk
@@ -97,3 +102,14 @@ class Stream(Cancellable, Generic[Value]):
                 return None
         outcome = self._channel.ending.outcome
         raise outcome if isinstance(outcome, BaseException) else stop
+
+
+async def _in_own_thread(function: Callable[[], T]) -> T:
+    """The loop's default executor is the application's, and may be busy for long."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    thread = ThreadPoolExecutor(1, "pyllama-output")
+    future = thread.submit(contextvars.copy_context().run, function)
+    thread.shutdown(wait=False)
+    return await asyncio.wrap_future(future)

@@ -137,3 +137,10 @@ def test_score_takes_text_and_refuses_nothing_to_score(llm, model):
             call()
     with pytest.raises(pl.InvalidArgumentError, match="list"):
         llm.score("Hi", "great")
+
+
+@pytest.mark.parametrize("length", [3, 300])
+def test_score_reads_the_prefix_once_with_one_slot(any_model, steps, length):
+    with pl.LLM(any_model, parallel=1, **EXACT) as llm:
+        llm.score(random_tokens(60), [random_tokens(length, seed) for seed in range(1, 5)])
+    assert sum(map(sum, steps)) == 59 + 4 * length
