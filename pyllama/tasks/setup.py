@@ -2,12 +2,14 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from pyllama._progress import Progress
+from pyllama.core.memory import _kind_of
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ComputeOptions, ModelOptions
 from pyllama.core.stepper import Stepper
@@ -23,6 +25,9 @@ Draft = bool | Source | Model | None
 
 # Upstream's drafters that read the target's hidden states: their names and architectures.
 _OTHER_DRAFTERS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assistant")
+# The rest of upstream's names for ways to draft.
+_OTHER_METHODS = ("none", "simple", "lookup", "lookahead")
+_OTHER_NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 
 
 class LLMOptions(ModelOptions, ComputeOptions, total=False):
@@ -46,13 +51,18 @@ def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack
     unsupported = UnsupportedError(
         f"draft={draft!r} is not supported: pass True for n-grams, False, or a smaller model"
     )
-    named = (
-        isinstance(draft, str)
-        and draft.lower().removeprefix("draft-").rstrip("23") in _OTHER_DRAFTERS
-    )
+    name = draft.lower().removeprefix("draft-").rstrip("23") if isinstance(draft, str) else None
+    named = name in (*_OTHER_DRAFTERS, *_OTHER_METHODS, *_OTHER_NGRAMS)
     if named or not isinstance(draft, str | os.PathLike | Model):
         raise unsupported
-    model = open_model(draft, {}, progress, owned)
+    with target._handle.lock:
+        kind = _kind_of(target.handle)
+    if kind in ("recurrent", "hybrid"):
+        message = f"the draft model is not used: {kind} memory cannot take a wrong guess back"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return False
+    placement = {k: v for k, v in target._settings.items() if k in ("gpu_layers", "devices")}
+    model = open_model(draft, {} if isinstance(draft, Model) else placement, progress, owned)
     if model.architecture.startswith(_OTHER_DRAFTERS):
         raise unsupported
     if model.vocab._digest != target.vocab._digest:

@@ -111,6 +111,9 @@ def test_a_draft_model_that_is_wrong_is_mostly_left_out(model):
     [
         (lambda: "mtp", "not supported"),
         (lambda: "draft-eagle3", "not supported"),
+        (lambda: "ngram-mod", "not supported"),
+        (lambda: "ngram-simple", "not supported"),
+        (lambda: "lookup", "not supported"),
         (lambda: len, "not supported"),
         (lambda: tiny_model("llama", vocab="gpt-2"), "another vocabulary"),
         (lambda: tiny_model(KINDS["recurrent"]), "rewind"),
@@ -119,3 +122,16 @@ def test_a_draft_model_that_is_wrong_is_mostly_left_out(model):
 def test_other_drafters_are_refused(model, draft, cause):
     with pytest.raises(pl.UnsupportedError, match=cause):
         pl.LLM(model, draft=draft())
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
+def test_a_draft_model_is_not_loaded_where_it_cannot_be_used(any_model):
+    with pytest.warns(RuntimeWarning, match="not used"):
+        pl.LLM(any_model, draft="missing.gguf", n_ctx=256).close()
+
+
+@pytest.mark.parametrize("gpu_layers", [0, "auto"])
+def test_a_draft_model_is_placed_as_its_target(gpu_layers):
+    path = tiny_model("llama")
+    with pl.LLM(path, draft=path, n_ctx=256, gpu_layers=gpu_layers, devices=[]) as llm:
+        assert llm._setup.draft._settings == llm.model._settings
