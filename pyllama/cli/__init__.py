@@ -66,11 +66,15 @@ def _run(options: argparse.Namespace) -> None:
         progress=sys.stderr.isatty(),
     ) as llm:
         start = llm.stream_complete if options.complete else llm.stream_chat
-        for chunk in start(
+        stream = start(
             options.prompt,
             max_tokens=options.max_tokens,
             temperature=options.temperature,
             seed=options.seed,
-        ):
+        )
+        for chunk in stream:
             print(_CONTROL_CHARACTERS.sub("", chunk.text), end="", flush=True)
         print(flush=True)
+        if (reply := stream.result()).finish_reason == "length":
+            limit = "--max-tokens" if len(reply.tokens) == options.max_tokens else "--n-ctx"
+            print(f"pyllama: the answer was cut off by {limit}", file=sys.stderr)

@@ -47,9 +47,13 @@ def test_run_answers_on_stdout_and_names_its_default_on_stderr():
     assert "-m" in result.stderr
 
 
-def test_run_with_a_model_is_otherwise_silent():
-    result = run("-m", tiny_model("llama"), "--complete", "-n", 3, "Hi")
-    assert (result.returncode, result.stderr) == (0, "")
+@pytest.mark.parametrize("limit", ["--max-tokens", "--n-ctx"])
+def test_run_with_a_model_says_only_that_the_answer_was_cut_off(limit):
+    result = run("-m", tiny_model("llama"), "--complete", "--seed", 1, limit, 8, "Hi")
+    assert (result.returncode, result.stderr) == (
+        0,
+        f"pyllama: the answer was cut off by {limit}\n",
+    )
     assert result.stdout.strip()
 
 
