@@ -1,5 +1,6 @@
 """What build.py's commands do. Each runs inside the checkout's environment."""
 
+import hashlib
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -31,8 +32,8 @@ def install() -> None:
 def _native_inputs() -> str:
     sources = (path for path in (ROOT / "bindings").rglob("*") if "__pycache__" not in path.parts)
     files = filter(Path.is_file, (PIN_FILE, ROOT / "pyproject.toml", *sorted(sources)))
-    texts = (file.read_text(encoding="utf-8") for file in files)
-    return "\n".join([str(ROOT), workspace.key(Pin.read(), {}), *texts])
+    digests = (hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    return "\n".join([str(ROOT), workspace.key(Pin.read(), {}), *digests])
 
 
 def compare_abi(tree: Path | None) -> None:
