@@ -60,6 +60,8 @@ def run(arguments: Sequence[str]) -> int:
 def test(arguments: Sequence[str]) -> int:
     install()
     environment.install_group("test")
+    # Only a whole run is worth the workers' start.
+    arguments = arguments or ["--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
     return python("-m", "pytest", *arguments, cwd=ROOT)
 
 

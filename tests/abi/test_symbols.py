@@ -59,7 +59,7 @@ def test_every_bound_function_is_exported():
 def test_every_exported_function_is_bound_or_from_another_header(library, declared):
     elsewhere = {name for name, header in declared.items() if header not in HEADERS}
     # ggml-base also serves its plugins, through headers that are not installed.
-    internal = ["stamp_*"]
+    internal = ["stamp_*", "watch"]  # our own additions
     if library.stem.endswith("ggml-base"):
         internal += ["ggml_*", "quantize_*", "dequantize_*", "iq?xs_*"]
 
