@@ -94,12 +94,12 @@ def theirs(port: int, text: str, **options: Any) -> Answer:
 
 
 @contextlib.contextmanager
-def server(program: Path, model: Path) -> Iterator[Chat]:
+def server(program: Path, model: Path, *more: str | Path) -> Iterator[Chat]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = f"-t {THREADS} -c 8192 -np 8 --host 127.0.0.1 --port {port}".split()
     with subprocess.Popen(
-        [program, "-m", model, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        [program, "-m", model, *flags, *more], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
         try:
             for _ in range(600):

@@ -5,10 +5,14 @@ from .chat.options import ChatOptions as ChatOptions
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt
 from .chat.prompt import Raw as Raw
+from .core.adapters import Adapter as Adapter
+from .core.adapters import ControlVector as ControlVector
 from .core.batch import Batch as Batch
 from .core.context import Context as Context
 from .core.devices import Device as Device
 from .core.devices import devices as devices
+from .core.media import Audio as Audio
+from .core.media import Image as Image
 from .core.memory import Memory as Memory
 from .core.sampler import Sampler as Sampler
 from .core.state import State as State

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import pyllama as pl
 
@@ -19,6 +21,10 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With these, how tokens were batched moves a log-probability by far less than TOLERANCE.
 EXACT = {"cache_type": "f32", "flash_attention": False, "threads": 1}
 TOLERANCE = 1e-3
+
+needs_torch = pytest.mark.skipif(
+    not importlib.util.find_spec("torch"), reason="it converts a checkpoint: install [convert]"
+)
 
 
 def random_tokens(count, seed=0):

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pyllama import _checks
+from pyllama.chat import media_parts
+from pyllama.core.media import Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 Message = dict[str, Any]
@@ -22,7 +24,7 @@ def checked(messages: Messages) -> list[Message]:
     given = _checks.items("messages", messages, "a str or a list of message dicts")
     if not given:
         raise InvalidArgumentError("messages is empty")
-    if all(isinstance(item, str) for item in given):
+    if all(isinstance(item, str | Media) for item in given):
         return [{"role": "user", "content": _content("the message", given)}]
     return [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
 
@@ -104,13 +106,15 @@ def _content(name: str, content: Any) -> Any:
     return [_part(f"{name}[{index}]", part) for index, part in enumerate(parts)]
 
 
-def _part(name: str, part: Any) -> Message:
+def _part(name: str, part: Any) -> Message | Media:
+    if isinstance(part, Media):
+        return part
     if isinstance(part, str):
         part = {"type": "text", "text": part}
     if not isinstance(part, Mapping) or "type" not in part:
-        raise _checks.invalid(name, "a str or a dict with a type", part)
+        raise _checks.invalid(name, "a str, an Image, an Audio or a dict with a type", part)
     if part["type"] != "text":
-        raise UnsupportedError(f"{name} is of type {part['type']!r}, and this LLM reads only text")
+        return media_parts.from_part(name, part)
     return {"type": "text", "text": _text(f"{name}.text", part.get("text"))}
 
 

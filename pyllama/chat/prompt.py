@@ -1,13 +1,14 @@
 """Turns each form of prompt into tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pyllama import _checks
 from pyllama.chat.markers import Markers
+from pyllama.core.projector import Span
 from pyllama.core.vocab import Vocab
-from pyllama.errors import ContextFullError
+from pyllama.errors import ContextFullError, InvalidArgumentError
 
 # No vocabulary comes near this on average, so a longer text is refused without tokenizing it.
 _MAX_CHARACTERS_PER_TOKEN = 128
@@ -21,10 +22,12 @@ class Raw(str):
 
 @dataclass(frozen=True)
 class Prompt:
-    """Rendered messages. `tokens` is what the model reads."""
+    """Rendered messages. `tokens` is what the model reads: media have negative ones."""
 
     text: str
     tokens: list[int]
+    _spans: Sequence[Span] = field(default=(), repr=False, compare=False)
+    _projector: object = field(default=None, repr=False, compare=False)
 
 
 PromptLike = str | Prompt | Iterable[int]
@@ -103,6 +106,17 @@ class Encoder:
     def _ids(self, prompt: Prompt | Iterable[int], name: str) -> list[int]:
         ids = prompt.tokens if isinstance(prompt, Prompt) else prompt
         return _checks.token_ids(name, ids, len(self._vocab), "a str, a Prompt or token ids")
+
+    def with_media(self, prompt: Prompt) -> list[int]:
+        """Its tokens, checked, since a user may have edited them."""
+        plain = list(prompt.tokens)
+        for span in prompt._spans:
+            inside = plain[span.start : span.stop]
+            if len(inside) < len(span.rows) or any(token >= 0 for token in inside):
+                raise InvalidArgumentError("this Prompt's tokens no longer match its media")
+            plain[span.start : span.stop] = [0] * len(inside)
+        self._ids(plain, "prompt")
+        return list(prompt.tokens)
 
     @cached_property
     def _lead(self) -> list[int]:

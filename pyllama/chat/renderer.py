@@ -1,17 +1,21 @@
 """Renders a chat request into a prompt, and learns the markup in which the reply will come."""
 
 import json
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 from pyllama.chat.markers import sentinel_for
 from pyllama.chat.markup import Markup
+from pyllama.chat.media_parts import Places
 from pyllama.chat.messages import map_strings
 from pyllama.chat.prompt import Encoder, Prompt, Raw
 from pyllama.chat.templates import Template
+from pyllama.core.media import Media
 from pyllama.core.model import ModelFile
+from pyllama.core.projector import Projection, Projector
 from pyllama.core.template import Inputs, Rendering
-from pyllama.errors import UnsupportedError
+from pyllama.errors import ContextFullError, UnsupportedError
 
 
 class Rendered(NamedTuple):
@@ -21,7 +25,10 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, model: ModelFile, n_ctx: int, source: str | None) -> None:
+    def __init__(
+        self, model: ModelFile, n_ctx: int, source: str | None, projector: Callable[[], Projector]
+    ) -> None:
+        self.projector = projector
         self._vocab = model.vocab
         self._n_ctx = n_ctx
         own = model.metadata.get("tokenizer.chat_template")
@@ -41,7 +48,8 @@ class Renderer:
 
     def render(self, inputs: Inputs) -> Rendered:
         template, encoder = self.template_for(inputs), self.encoder
-        inputs = template.showing(inputs)
+        places = Places(inputs.messages)
+        inputs = template.showing(inputs._replace(messages=places.messages))
         data = [list(inputs.messages), list(inputs.tools), inputs.variables]
         flat = json.dumps(data, ensure_ascii=False)
         encoder.require_plausible(len(flat))
@@ -59,14 +67,38 @@ class Renderer:
         )
         parts = [(text, is_input and not raw) for text, is_input in rendering.parts]
         pieces = encoder.markers.unguard(parts, sentinel)
-        prompt = Prompt("".join(pieces), encoder.with_bos(encoder.pieces(pieces, special=True)))
+        if places:
+            prompt = self._with_media(places.split(pieces))
+        else:
+            prompt = Prompt("".join(pieces), encoder.with_bos(encoder.pieces(pieces, special=True)))
         if len(inputs.messages) == 1 and inputs.messages[0]["role"] == "system":
             _require_in(prompt, inputs)
         # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
         reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
         return Rendered(prompt, template.apply(inputs) if reaches_syntax else rendering)
 
+    def project(self, media: Media) -> Projection:
+        return self.projector().project(media, self._n_ctx)
+
+    def _with_media(self, runs: list[list[str] | Media]) -> Prompt:
+        text, spans = "", []
+        tokens: list[int] = []
+        for index, run in enumerate(runs):
+            if isinstance(run, list):
+                text += "".join(run)
+                tokens += self.encoder.pieces(run, special=True)
+                tokens = tokens if index else self.encoder.with_bos(tokens)
+                continue
+            if (held := len(tokens)) > self._n_ctx:  # before any more is encoded
+                message = f"the prompt is at least {held:,} tokens, and n_ctx is {self._n_ctx}"
+                raise ContextFullError(message, held, self._n_ctx)
+            projection = self.project(run)
+            spans += [span._replace(start=held + span.start) for span in projection.spans]
+            text, tokens = text + repr(run), tokens + projection.tokens
+        return Prompt(text, tokens, spans, self.projector())
+
     def markup(self, inputs: Inputs, syntax: Rendering) -> Markup:
+        inputs = inputs._replace(messages=Places(inputs.messages).messages)
         return Markup(self.template_for(inputs), self.encoder, self._vocab, inputs, syntax)
 
 

@@ -63,7 +63,7 @@ class Context(Resource):
             raise UnsupportedError("this model was loaded with vocab_only=True, and has no weights")
         self.n_ctx, self.n_seq, pool = context_params.sizes(model, n_ctx, n_seq, cache_tokens)
         params = context_params.build(model, self.n_seq, pool, checked)
-        with model._handle.lock:
+        with model._handle.lock, model._handle.common_lock:  # it counts the model's adapters
             self._handle = _open(model, params)
             self._read_back(params)
 

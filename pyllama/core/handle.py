@@ -52,6 +52,11 @@ class Handle:
         return self._block.lock(threading.get_ident() if self._shared else 0)
 
     @property
+    def common_lock(self) -> threading.RLock:
+        """For the few calls on a shared handle that must take turns."""
+        return self._block.lock(-1)
+
+    @property
     def pointer(self) -> Pointer:
         """Valid for as long as `lock` is held."""
         if self._block.closed:

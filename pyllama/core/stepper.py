@@ -10,18 +10,28 @@ import numpy as np
 
 from pyllama.capi import _native, lib
 from pyllama.core import engine, snapshots
-from pyllama.core.batch import Run
+from pyllama.core.adapters import Blend
+from pyllama.core.batch import Run, _require_embeddings_input, fill
 from pyllama.core.context import ABORTED, DONE, Context
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Handle
 from pyllama.core.memory import Checkpoint
+from pyllama.core.model import ModelFile
 from pyllama.core.state import State
 
 Flag = _native.Flag
 
 
+def has_encoder(model: ModelFile) -> bool:
+    with model._handle.lock:
+        return lib.llama_model_has_encoder(model.handle)
+
+
 class Stepper(Context):
     """Its steps trust their caller, and record nothing: they run for every token."""
+
+    blend = Blend()
+    _has_new_blend = False
 
     @cached_property
     def _batch(self) -> Handle:
@@ -39,8 +49,17 @@ class Stepper(Context):
 
     @property
     def generates(self) -> bool:
-        """Whether the model predicts each token from those before it, and from nothing else."""
-        return self._gives_logits and not self._needs_one_pass and not self._has_encoder
+        """Whether the model predicts each token from those before it."""
+        return self._gives_logits and not self._needs_one_pass
+
+    @property
+    def first_token(self) -> int | None:
+        """With an encoder, the token from which the decoder starts."""
+        if not self._has_encoder:
+            return None
+        with self.model._handle.lock:
+            token = lib.llama_model_decoder_start_token(self.model.handle)
+        return token if 0 <= token < len(self.model.vocab) else self.model.vocab.bos or 0
 
     @property
     def fingerprints(self) -> tuple[str, str]:
@@ -59,19 +78,50 @@ class Stepper(Context):
         """Whether a step can be taken back, or stopped, at no cost to any sequence."""
         return not self.memory._has_state
 
+    def use(self, blend: Blend) -> None:
+        """Take these adapters from now on. What the memory holds is the caller's to keep apart."""
+        if blend.key != self.blend.key:
+            with self.lock:
+                self._has_new_blend = True
+                previous, self.blend = self.blend, blend._replace(key=((-1, 0.0),))
+                blend.apply(self.handle)
+                self.blend = blend
+                del previous  # only now may its adapters be freed
+
+    def encode_runs(self, runs: list[Run], flags: Sequence[Flag]) -> bool:
+        with self.lock, self.model._handle.common_lock:
+            return self._process(self._batch.pointer, runs, encode=True, flags=flags)
+
+    def step_rows(self, run: Run, flags: Sequence[Flag], *, at_once: bool) -> bool:
+        """As `step`, for input embeddings. Those read `at_once` attend both ways."""
+        with self.lock, self.model._handle.common_lock:
+            _require_embeddings_input(self)
+            fill(self._batch.pointer, [run], [self.memory._end(run.seq)])
+            lib.llama_set_causal_attn(self.handle, not at_once)
+            try:
+                kind = lib.LLAMA_PROCESS_TYPE_DECODE
+                status = _native.process(self._address, self._batch_address, kind, flags)
+            finally:
+                lib.llama_set_causal_attn(self._pointer, True)
+            return status == DONE or self._stopped(status, [run])
+
     def step(self, runs: list[Run], flags: Sequence[Flag]) -> bool:
         """Read tokens, a run for each sequence. False if it stopped because every flag was set."""
         with self.lock:
             _ = self._handle.pointer
+            if self._has_new_blend:  # the engine then counts the model's adapters again
+                with self.model._handle.common_lock:
+                    self._has_new_blend = False
+                    return self.step(runs, flags)
             status = _native.step(self._address, self._batch_address, runs, flags)
-            if status == DONE:
-                return True
-            if status == ABORTED:
-                # States are shuffled within a step, even those that are not in it.
-                if self.memory._has_state:
-                    self.memory.clear()
-                return False
+            return status == DONE or self._stopped(status, runs)
+
+    def _stopped(self, status: int, runs: list[Run]) -> bool:
+        if status != ABORTED:
             raise self._failure(status, sum(len(run.entries) for run in runs))
+        if self.memory._has_state:  # states are shuffled within a step, even those not in it
+            self.memory.clear()
+        return False
 
     def row(self, index: int) -> Floats:
         """The engine's own logits, not a copy: see `lock`."""

@@ -33,6 +33,8 @@ class Vocab:
         self.bos = self._token_or_none(lib.llama_vocab_bos(vocab))
         self.eos = self._token_or_none(lib.llama_vocab_eos(vocab))
         self.adds_bos = lib.llama_vocab_get_add_bos(vocab) and self.bos is not None
+        ends = lib.llama_vocab_get_add_eos(vocab) and self.eos is not None
+        self._closing = [self.eos or 0] if ends else []
         self._missing_special = self._find_missing_special()
 
     def __len__(self) -> int:

@@ -1,12 +1,14 @@
 """What a request does with logits. The scheduler gets them, and knows nothing of what follows."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
+from pyllama.core.adapters import Blend
 from pyllama.core.engine import Floats
 from pyllama.core.logprobs import top_logprobs
+from pyllama.core.projector import Span
 from pyllama.core.sampler import Sampler
 from pyllama.core.state import State
 from pyllama.core.stepper import Stepper
@@ -27,6 +29,11 @@ class Job:
         self.cache = cache
         self.n_prompt = channel.tally.prompt_tokens = len(tokens)
         self.max_length = len(tokens)
+        self.blend = Blend()
+        self.spans: Sequence[Span] = ()
+        """Where media stand among the tokens."""
+        self.source: list[int] = []
+        """What an encoder reads."""
 
     def seat(self, context: Stepper, seq: int) -> None:
         """Learn which sequence holds the tokens. It is another after the job was set aside."""
@@ -63,7 +70,7 @@ class Generation(Job):
         self._ignore_eos = options.get("ignore_eos", False)
         self._top: int | None = options.get("logprobs")
         self._stops = StopFilter(options.get("stop", ()))
-        sampler._accept(prompt, prompt=True)
+        sampler._accept([token for token in prompt if token >= 0], prompt=True)
         if constraint and self.max_length > len(prompt):
             self._force(constraint)
             self._emit_known(None)

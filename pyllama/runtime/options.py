@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from pyllama import _checks
 from pyllama._checks import Choice, Integer, Number, boolean
 from pyllama.core import stages
+from pyllama.core.adapters import Adapters, scaled
 from pyllama.core.grammar import grammar_text
 from pyllama.core.sampler import Function, Sampler, check_seed
 from pyllama.core.stages import Stage, non_negative, probability, window
@@ -59,6 +60,7 @@ class GenerationOptions(TypedDict, total=False):
     ignore_eos: Annotated[bool, boolean]
     logprobs: Annotated[int | None, _logprobs]
     cache: Annotated[bool, boolean]
+    adapters: Annotated[Adapters | None, scaled]
     regex: Annotated[str | None, _regex]
     choices: Annotated[Sequence[str] | None, _choices]
     grammar: Annotated[str | None, grammar_text]

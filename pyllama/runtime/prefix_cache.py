@@ -1,9 +1,11 @@
 """Keeps what finished requests read, and starts each new one from the longest usable prefix."""
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pyllama.core.adapters import Blend
 from pyllama.core.memory import Checkpoint
 from pyllama.core.state import State
 from pyllama.core.stepper import Stepper
@@ -22,6 +24,8 @@ class Slot:
     busy: bool = False
     shareable: bool = True
     last_used: int = 0
+    blend: Hashable = ()
+    """Which adapters read the tokens."""
 
 
 class Match(NamedTuple):
@@ -45,13 +49,14 @@ class PrefixCache:
         blobs = {id(c.blob): c.blob for slot in self.slots for c in list(slot.checkpoints)}
         return sum(blob.nbytes for blob in blobs.values())
 
-    def find(self, tokens: list[int], limit: int) -> Match:
+    def find(self, tokens: list[int], limit: int, blend: Hashable = ()) -> Match:
         """The most that any slot can supply of the first `limit` tokens. Idle slots win ties."""
-        slots = sorted((s for s in self.slots if s.shareable), key=lambda slot: slot.busy)
+        usable = (slot for slot in self.slots if slot.shareable and slot.blend == blend)
+        slots = sorted(usable, key=lambda slot: slot.busy)
         matches = (self._match(s, min(common_prefix(s.tokens, tokens), limit)) for s in slots)
         return max(matches, key=lambda match: match.length, default=Match())
 
-    def take(self, match: Match, *, shareable: bool) -> Slot:
+    def take(self, match: Match, blend: Hashable = (), *, shareable: bool) -> Slot:
         """A slot that holds the matched tokens, or none if the engine had no room to rewind."""
         slot = self._slot_for(match)
         try:
@@ -61,6 +66,7 @@ class PrefixCache:
         if not loaded:
             self._empty(slot)
         slot.busy, slot.shareable, slot.last_used = True, shareable, next(self._clock)
+        slot.blend = blend
         return slot
 
     def insert(self, state: State) -> None:
@@ -68,6 +74,7 @@ class PrefixCache:
         tokens = list(state.tokens or ())
         if self.find(tokens, len(tokens)).length == len(tokens):
             return
+        self._context.use(Blend())  # a snapshot that does not fit is read again
         slot = self.take(Match(), shareable=True)
         try:
             while not slot.tokens:

@@ -1,12 +1,15 @@
 """Continuous batching. Each step is admit, plan, run, apply, and only the worker thread takes one."""
 
+import functools
 import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 from pyllama.core.batch import Run
+from pyllama.core.projector import Span
 from pyllama.core.stepper import Flag, Stepper
 from pyllama.errors import ContextFullError, UnsupportedError
 from pyllama.runtime import checkpoints, planner
@@ -14,6 +17,7 @@ from pyllama.runtime.drafting import MAX_DRAFT, Drafter
 from pyllama.runtime.jobs import Job, Loading, Scoring
 from pyllama.runtime.planner import Demand, common_prefix
 from pyllama.runtime.prefix_cache import Match, PrefixCache, Slot, last_checkpoint
+from pyllama.runtime.turns import Turns
 
 _MAX_ROWS = 64  # of logits for one request in one step: each is as long as the vocabulary
 _WORTH_WAITING = 4  # tokens that another request is about to read anyway
@@ -38,6 +42,11 @@ class Running:
         end = min(len(self.job.tokens), self.job.wanted - 1 + _MAX_ROWS)
         return Demand((min(end, *self.cuts) if self.cuts else end) - held, self.streaming)
 
+    def span(self) -> Span | None:
+        """The media that it has to read next, if any."""
+        held = len(self.slot.tokens)
+        return next((span for span in self.job.spans if span.start <= held < span.stop), None)
+
 
 class Scheduler:
     def __init__(
@@ -52,15 +61,23 @@ class Scheduler:
         self._leaders: dict[Job, tuple[Running, int]] = {}
         self._new_drafter = new_drafter if context.rewinds_a_step else None
         self._crowded = False
+        self._turns: Turns[Running] | None = None
+        """Made when the first request comes that cannot share a step with every other."""
 
     @property
     def has_work(self) -> bool:
         return bool(self.admitted or self.queue)
 
     def step(self) -> None:
-        running = self._admit()
+        everyone = running = self._admit()
         if not running:
             return
+        if self._turns:
+            running = self._turns.choose([(r, r.job.blend.key, bool(r.span())) for r in everyone])
+            self.context.use(running[0].job.blend)
+            if span := running[0].span():
+                self._read_media(running[0], span, everyone)
+                return
         grants = planner.plan([request.demand() for request in running], self.context.n_ubatch)
         drafts = self._draft(running) if self._new_drafter else {}
         runs, flags = {}, []
@@ -70,9 +87,9 @@ class Scheduler:
                 flags.append(request.job.channel.flag)
         # The step stops early only once every request that would be harmed has ended.
         if not self.context.rewinds_a_step:
-            flags = [r.job.channel.flag for r in running] if sum(grants) > _SHORT_STEP else []
+            flags = [r.job.channel.flag for r in everyone] if sum(grants) > _SHORT_STEP else []
         with self.context.lock:
-            if self._run(list(runs.values()), flags):
+            if self._run(self.context.step, list(runs.values()), flags):
                 row = 0
                 for request, run in runs.items():
                     row += len(run.entries)
@@ -143,26 +160,30 @@ class Scheduler:
             job.channel.end("stop")
             return None
         tally = job.channel.tally
-        match = self.cache.find(job.tokens, job.wanted - 1) if job.cache else Match()
+        if job.spans or job.blend.key:
+            self._turns = self._turns or Turns()
+        blend = job.blend.key
+        match = self.cache.find(job.tokens, job.wanted - 1, blend) if job.cache else Match()
         self._leaders.pop(job, None)
         if job.cache and self._follow(job, match.length + _WORTH_WAITING):
             return None
-        slot = self.cache.take(match, shareable=job.cache)
+        slot = self.cache.take(match, blend, shareable=job.cache)
         request = self.admitted[job] = Running(job, slot, None)
         if not tally.started:
             tally.started, tally.cached_tokens = perf_counter(), min(len(slot.tokens), job.n_prompt)
         job.seat(self.context, slot.seq)
-        request.drafter = self._new_drafter() if self._new_drafter else None
+        request.drafter = self._new_drafter() if self._new_drafter and not job.spans else None
         if job.cache and self.cache.uses_checkpoints:
             request.pinned = job.wanted - 1 if isinstance(job, Scoring) else 0
             cuts = (*checkpoints.cuts(job.n_prompt), request.pinned)
             request.cuts = {cut for cut in cuts if cut > len(slot.tokens)}
             self.cache.add_checkpoint(slot, job.n_prompt, request.pinned)
+        request.cuts |= {span.start for span in job.spans if span.start > len(slot.tokens)}
         return request
 
     def _follow(self, job: Job, at_least: int) -> bool:
         for other in self.admitted.values():
-            if other and other.job.cache:
+            if other and other.job.cache and other.job.blend.key == job.blend.key:
                 shared = min(common_prefix(other.job.tokens, job.tokens), job.wanted - 1)
                 if shared >= at_least and shared > len(other.slot.tokens):
                     self._leaders[job], at_least = (other, shared), shared + 1
@@ -188,9 +209,24 @@ class Scheduler:
                 return {}
         return {request: draft[:length] for request, draft in drafts.items()}
 
-    def _run(self, runs: list[Run], flags: list[Flag]) -> bool:
+    def _read_media(self, request: Running, span: Span, everyone: list[Running]) -> None:
+        room = (
+            len(span.rows) if span.at_once else min(request.demand().tokens, self.context.n_ubatch)
+        )
+        offset = len(request.slot.tokens) - span.start
+        rows = span.rows[offset : offset + room]
+        run = _run_of(request, len(rows), [])
+        harmed = [request] if self.context.rewinds_a_step else everyone
+        step = functools.partial(self.context.step_rows, at_once=span.at_once)
+        with self.context.lock:
+            if self._run(step, run._replace(entries=rows), [r.job.channel.flag for r in harmed]):
+                self._apply(request, run, 0, len(rows) - run.outputs)
+
+    def _run(
+        self, step: Callable[[Any, list[Flag]], bool], work: object, flags: list[Flag]
+    ) -> bool:
         try:
-            if self.context.step(runs, flags):
+            if step(work, flags):
                 return True
             self.cache.resync()
         except ContextFullError:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pyllama.chat import media_parts
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Message
 from pyllama.chat.prompt import Raw
 from pyllama.core import stored
+from pyllama.core.media import Media
 from pyllama.core.state import State
 from pyllama.errors import ContextFullError, InvalidArgumentError, StateError, UnsupportedError
 from pyllama.runtime.channel import Channel
@@ -35,7 +38,9 @@ def save(
 ) -> None:
     worker = llm._worker
     contents = stored.Contents(_KIND, worker.scheduler.context.fingerprints, {})
-    if tokens := _next_prefix(llm, record.messages, options):
+    # A snapshot is of the plain model reading text.
+    is_plain = not options.get("adapters") and worker.scheduler.context.first_token is None
+    if is_plain and (tokens := _next_prefix(llm, record.messages, options)):
         worker.run([job := Saving(Channel(), tokens)])
         assert job.state is not None
         contents = job.state._to_stored(_KIND)
@@ -74,12 +79,15 @@ def _next_prefix(llm: LLM, messages: list[Message], options: Mapping[str, Any]) 
         )
     except (ContextFullError, InvalidArgumentError, UnsupportedError):
         return []  # the messages are worth saving all the same
-    return first[: min(common_prefix(first, second), llm.n_ctx - 1)]
+    shared = first[: min(common_prefix(first, second), llm.n_ctx - 1)]
+    return list(itertools.takewhile(lambda token: token >= 0, shared))
 
 
 def _tag_raw(value: Any) -> Any:
     if isinstance(value, Raw):
         return {"raw": value}
+    if isinstance(value, Media):
+        return media_parts.to_part(value)
     if isinstance(value, dict):
         return {key: _tag_raw(item) for key, item in value.items()}
     return [_tag_raw(item) for item in value] if isinstance(value, list) else value

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+import numpy as np
+
 from pyllama import _checks
 from pyllama._progress import Progress, reporting
 from pyllama.chat import messages as chat_messages
@@ -19,7 +21,9 @@ from pyllama.chat.options import ChatOptions, RenderOptions
 from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.templates import TemplateLike, source_of
 from pyllama.core import context_params
+from pyllama.core.engine import Floats
 from pyllama.core.handle import Closeable
+from pyllama.core.media import Audio, Image, Media
 from pyllama.core.options import ModelOptions
 from pyllama.errors import ClosedError
 from pyllama.runtime.channel import Channel
@@ -33,7 +37,7 @@ from pyllama.tasks.conversation import Conversation, Overflow, Schema
 from pyllama.tasks.many import run_many
 from pyllama.tasks.preparer import Options, Preparer
 from pyllama.tasks.results import Reply, Score, Status, Value
-from pyllama.tasks.setup import Draft, LLMOptions, Setup, open_draft, open_model
+from pyllama.tasks.setup import Draft, LLMOptions, ProjectorSource, Setup, open_draft, open_model
 from pyllama.tasks.stream import Stream
 from pyllama.tasks.transcript import Transcript
 
@@ -46,6 +50,7 @@ _OWN_KEYWORDS = (
     "cache_tokens",
     "checkpoint_bytes",
     "template",
+    "projector",
     "draft",
     "progress",
 )
@@ -72,6 +77,7 @@ class LLM(Closeable):
         cache_tokens: int | None = None,
         checkpoint_bytes: int = 512 * 2**20,
         template: TemplateLike | None = None,
+        projector: Source | bool | None = True,
         draft: Draft = True,
         progress: Progress = False,
         **settings: Unpack[LLMOptions],
@@ -89,13 +95,17 @@ class LLM(Closeable):
                 self.model, n_ctx, min(self.parallel, 2), cache_tokens
             )
             drafter = open_draft(draft, self.model, progress, owned)
+            media = ProjectorSource(
+                projector, source, self.model, settings.get("threads"), progress
+            )
+            owned.callback(media.close)
             self._setup = Setup(
                 self.model, drafter, n_ctx, self.parallel, pool, checkpoint_bytes, given
             )
             self._workers = {os.getpid(): self._setup.start()}
             self._finalizer = weakref.finalize(self, _shut_down, self._workers, owned.pop_all())
         self.n_ctx = self._worker.scheduler.context.max_positions
-        self._preparer = Preparer(self.model, self.n_ctx, template)
+        self._preparer = Preparer(self._worker.scheduler.context, template, media)
 
     def chat(
         self,
@@ -226,6 +236,12 @@ class LLM(Closeable):
         _ = self._worker
         checked = _checks.checked(options, RenderOptions)
         return self._preparer.render(chat_messages.checked(messages), checked).prompt
+
+    def embed_media(self, media: Image | Audio) -> Floats:
+        """The rows that the model reads in place of an image or audio."""
+        _ = self._worker
+        _checks.instance("media", media, Media, "an Image or an Audio")
+        return np.concatenate([span.rows for span in self._preparer.renderer.project(media).spans])
 
     def conversation(
         self,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,13 @@ from pyllama.chat.markup import Markup
 from pyllama.chat.messages import Message
 from pyllama.chat.options import inputs_for, reasoning_budget
 from pyllama.chat.parsing import Parser
-from pyllama.chat.prompt import PromptLike
+from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.renderer import Rendered, Renderer
 from pyllama.chat.tools import tools_of
+from pyllama.core import adapters
 from pyllama.core.grammar import GrammarState
-from pyllama.core.model import ModelFile
+from pyllama.core.projector import Projector
+from pyllama.core.stepper import Stepper
 from pyllama.core.template import Inputs, Rendering
 from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 from pyllama.runtime.constraints import Both, Constraint, Gbnf, Lenient, Opening
@@ -33,17 +36,29 @@ _ONE_CALL = "\ntool-calls ::= (tool-call space)"
 
 
 class Preparer:
-    def __init__(self, model: ModelFile, n_ctx: int, template: str | None) -> None:
-        self.renderer = Renderer(model, n_ctx, template)
+    def __init__(
+        self, context: Stepper, template: str | None, projector: Callable[[], Projector]
+    ) -> None:
+        self._model = model = context.model
         self._vocab = model.vocab
-        self._n_ctx = n_ctx
+        self._n_ctx, self._n_ubatch = context.max_positions, context.n_ubatch
+        self.first_token = context.first_token
+        self.renderer = Renderer(model, self._n_ctx, template, projector)
         self._defaults = defaults_for(model.metadata)
 
     def completion(
         self, prompt: PromptLike, options: Options, transcript: Transcript
     ) -> Generation:
-        tokens = self.renderer.encoder.prompt(prompt)
-        return self._job(tokens, options, transcript, self._constraint(options, transcript), ())
+        encoder = self.renderer.encoder
+        if isinstance(prompt, Prompt) and prompt._spans:
+            if prompt._projector is not self.renderer.projector():
+                raise InvalidArgumentError("this Prompt's media were rendered by another LLM")
+            checked = dataclasses.replace(prompt, tokens=encoder.with_media(prompt))
+        else:
+            checked = Prompt("", encoder.prompt(prompt))
+        if isinstance(prompt, str) and self.first_token is not None:
+            checked.tokens.extend(self._vocab._closing)
+        return self._job(checked, options, transcript, self._constraint(options, transcript), ())
 
     def chat(self, messages: list[Message], options: Options, transcript: Transcript) -> Generation:
         transcript.tools = tools_of(options.get("tools", ()))
@@ -69,7 +84,7 @@ class Preparer:
 
         stops = (*options.get("stop", ()), *(stop.encode() for stop in syntax.stops))
         return self._job(
-            prompt.tokens, {**options, "stop": stops}, transcript, constraint, syntax.visible_tokens
+            prompt, {**options, "stop": stops}, transcript, constraint, syntax.visible_tokens
         )
 
     def render(self, messages: list[Message], options: Options) -> Rendered:
@@ -85,17 +100,28 @@ class Preparer:
 
     def _job(
         self,
-        tokens: list[int],
+        prompt: Prompt,
         options: Options,
         transcript: Transcript,
         constraint: Constraint | None,
         visible: Collection[int],
     ) -> Generation:
-        require_room(len(tokens), len(tokens) + 1, self._n_ctx)
+        tokens, source = prompt.tokens, []
+        require_room(len(tokens), len(tokens) + (self.first_token is None), self._n_ctx)
+        for count in (len(span.rows) for span in prompt._spans if span.at_once):
+            if count > self._n_ubatch:
+                message = (
+                    f"an image's {count} tokens need one step, and n_ubatch is {self._n_ubatch}"
+                )
+                raise ContextFullError(message, count, self._n_ubatch)
+        if self.first_token is not None:
+            tokens, source, options = [self.first_token], tokens, {**options, "cache": False}
+            transcript.starts_a_text = constraint is None
+        blend = adapters.blend(self._model, options.get("adapters", {}))
         if "grammar" in options:  # it reads a control token as its spelling, so the text must too
             visible = self._vocab.control_tokens
         sampler = make_sampler(options, self._defaults, self._vocab)
-        return Generation(
+        job = Generation(
             transcript.channel,
             tokens,
             sampler,
@@ -105,6 +131,9 @@ class Preparer:
             constraint,
             visible,
         )
+        job.blend, job.spans, job.source = blend, prompt._spans, source
+        job.channel.tally.prompt_tokens = len(source) or job.n_prompt
+        return job
 
     def _constraint(self, options: Options, transcript: Transcript) -> Constraint | None:
         given = [name for name in _CONSTRAINTS if name in options]

@@ -1,6 +1,6 @@
 """The likelihood of given tokens."""
 
-from pyllama.errors import InvalidArgumentError
+from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.channel import Channel
 from pyllama.runtime.jobs import Scoring
 from pyllama.runtime.worker import Worker
@@ -10,6 +10,8 @@ from pyllama.tasks.results import Score
 
 def score(worker: Worker, sequences: list[list[int]], start: int, n_ctx: int) -> list[Score]:
     """Of each sequence's tokens from `start` on."""
+    if worker.scheduler.context.first_token is not None:
+        raise UnsupportedError("an encoder-decoder model cannot score text")
     for tokens in sequences:
         require_room(start, len(tokens), n_ctx)
         if len(tokens) <= start:

@@ -2,22 +2,26 @@
 
 import functools
 import os
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pyllama._progress import Progress
 from pyllama.core.memory import _kind_of
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ComputeOptions, ModelOptions
-from pyllama.core.stepper import Stepper
+from pyllama.core.projector import Projector
+from pyllama.core.stepper import Stepper, has_encoder
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.drafting import Drafter, DraftModel, ModelDrafter, NgramDrafter
 from pyllama.runtime.scheduler import Scheduler
+from pyllama.runtime.waves import WaveScheduler
 from pyllama.runtime.worker import Worker
-from pyllama.sources import Source
+from pyllama.sources import Source, resolve, resolve_projector
 from pyllama.sources.model import Model
 from pyllama.tasks.encoding.kinds import wrong_kind
 
@@ -70,6 +74,42 @@ def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack
     return model
 
 
+class ProjectorSource:
+    """A projector that was named is loaded at once, and the model's own when media first come."""
+
+    def __init__(
+        self,
+        choice: Source | bool | None,
+        source: Source | Model,
+        model: Model,
+        threads: int | None,
+        progress: Progress,
+    ) -> None:
+        self._open = functools.partial(Projector, model, n_threads=threads)
+        self._source = (model.path if isinstance(source, Model) else source) if choice else None
+        self._progress = progress
+        self._lock = threading.RLock()
+        self._projector: Projector | None = None
+        if choice is not None and not isinstance(choice, bool):
+            path = resolve_projector(choice, progress=progress) or resolve(
+                choice, progress=progress
+            )
+            self._projector = self._open(path)
+
+    def __call__(self) -> Projector:
+        with self._lock:
+            if self._projector is None:
+                path = self._source and resolve_projector(self._source, progress=self._progress)
+                if not isinstance(path, Path):
+                    raise UnsupportedError("images and audio need a projector: pass projector=")
+                self._projector = self._open(path)
+            return self._projector
+
+    def close(self) -> None:
+        if self._projector:
+            self._projector.close()
+
+
 @dataclass(frozen=True)
 class Setup:
     """All that it takes to start a worker, again after a fork if need be."""
@@ -86,13 +126,16 @@ class Setup:
         with ExitStack() as contexts:
             context = self._context(self.model, self.parallel, self.cache_tokens, self.settings)
             contexts.enter_context(context)
-            scheduler = Scheduler(context, self.checkpoint_bytes, self._drafter(context, contexts))
+            kind = Scheduler if context.first_token is None else WaveScheduler
+            scheduler = kind(context, self.checkpoint_bytes, self._drafter(context, contexts))
             return Worker(scheduler, contexts.pop_all().close)
 
     def _context(
         self, model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]
     ) -> Stepper:
         settings = {"swa_full": False, **settings}
+        if has_encoder(model):  # which reads a whole prompt in one step
+            settings |= dict.fromkeys(["n_batch", "n_ubatch"], max(self.n_ctx, n_seq))
         context = Stepper(model, n_ctx=self.n_ctx, n_seq=n_seq, cache_tokens=pool, **settings)
         if not context.generates:
             context.close()
@@ -100,11 +143,14 @@ class Setup:
         return context
 
     def _drafter(self, target: Stepper, contexts: ExitStack) -> Callable[[], Drafter] | None:
+        if target.first_token is not None:
+            return None
         if isinstance(self.draft, bool) or not target.rewinds_a_step:
             return NgramDrafter if self.draft else None
         context = self._context(self.draft, 1, self.n_ctx, {**self.settings, "swa_full": True})
         contexts.enter_context(context)
-        if not context.rewinds_a_step or context.max_positions < target.max_positions:
+        is_usable = context.rewinds_a_step and context.first_token is None
+        if not is_usable or context.max_positions < target.max_positions:
             raise UnsupportedError(
                 f"a draft model needs memory that can rewind, and room for {self.n_ctx} tokens"
             )

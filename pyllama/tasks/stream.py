@@ -61,7 +61,7 @@ class Stream(Cancellable, Generic[Value]):
         await self._channel.await_()
         transcript = self._transcript
         if transcript.parser or transcript.convert:
-            return await _in_own_thread(transcript.reply)
+            return await in_own_thread(transcript.reply)
         return transcript.reply()
 
     def cancel(self) -> None:
@@ -88,7 +88,7 @@ class Stream(Cancellable, Generic[Value]):
                 if pause := transcript.pause:
                     await asyncio.sleep(pause)
                 if transcript.parse_seconds > _QUICK:
-                    await _in_own_thread(transcript.update)
+                    await in_own_thread(transcript.update)
                 else:
                     transcript.update()
         return chunk
@@ -104,7 +104,7 @@ class Stream(Cancellable, Generic[Value]):
         raise outcome if isinstance(outcome, BaseException) else stop
 
 
-async def _in_own_thread(function: Callable[[], T]) -> T:
+async def in_own_thread(function: Callable[[], T]) -> T:
     """The loop's default executor is the application's, and may be busy for long."""
     import asyncio
     from concurrent.futures import ThreadPoolExecutor

@@ -27,7 +27,8 @@ class Transcript:
         self.tools: Mapping[str, Tool] = {}
         self.convert: Callable[[str], Any] | None = None
         self.answer: bytearray | None = None
-        """These four are set before the request is submitted."""
+        self.starts_a_text = False
+        """These five are set before the request is submitted."""
         self.seen = 0
         """How many of the channel's pieces have been taken."""
         self.complete = False
@@ -90,6 +91,8 @@ class Transcript:
         """Tokens that have no text yet go with the next chunk."""
         if not (any(delta) or (last and self._unsent)):
             return
+        if self.starts_a_text and delta.text:  # the tokenizer's own space before the first word
+            delta, self.starts_a_text = delta._replace(text=delta.text.removeprefix(" ")), False
         pieces, self._unsent = self._unsent, []
         tokens = [token for piece in pieces for token in piece.tokens]
         odds = (likelihood for piece in pieces for likelihood in piece.likelihoods)

@@ -13,7 +13,7 @@ from typing import Any, Generic
 
 from pyllama.errors import InvalidArgumentError
 from pyllama.tasks.results import Chunk, Reply, Value
-from pyllama.tasks.stream import Cancellable, Stream
+from pyllama.tasks.stream import Cancellable, Stream, in_own_thread
 
 Step = Stream[Any] | Callable[[], Any]
 Script = Generator[Step, Any, Reply[Any]]
@@ -78,14 +78,12 @@ class Turn(Cancellable, Generic[Value]):
         return None
 
     async def _adrive(self, *, chunks: bool) -> Chunk | None:
-        import asyncio  # slow to import
-
         with _Driving(self):
             while self._ending is None:
                 step = self._step
                 try:
                     if not isinstance(step, Stream):
-                        outcome = step and await asyncio.to_thread(step)
+                        outcome = step and await in_own_thread(step)
                         outcome = await outcome if inspect.isawaitable(outcome) else outcome
                     elif chunks and (chunk := await anext(step, None)):
                         return chunk

@@ -26,7 +26,7 @@ _BY_ROLE: dict[str, dict[str, list[Check]]] = {
     },
     "encoder-decoder": {
         "loads": [loads, reading.one_token_shows, reading.the_source_shows],
-        "batched": [reading.batched_equals_alone],
+        "batched": [reading.batched_equals_alone, reading.waves_equal_alone],
         "cached": [reading.decoding_in_steps_equals_fresh],
     },
     "encoder": {

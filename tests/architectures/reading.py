@@ -56,6 +56,17 @@ def requests_together_equal_alone(subject):
             _assert_as_fresh(subject, prompt, reply)
 
 
+def waves_equal_alone(subject):
+    sources = [TEXT, OTHER, TAIL, TEXT * 3, SOURCE, TEXT]
+    with pl.LLM(subject.model, n_ctx=256, parallel=3, **EXACT) as llm:
+        start = llm._preparer.first_token
+        for source, reply in zip(sources, llm.complete_many(sources, **GREEDY), strict=True):
+            assert (reply.usage.prompt_tokens, reply.usage.cached_tokens) == (len(source), 0)
+            for index, entry in enumerate(reply.logprobs):
+                row = subject.fresh([start, *reply.tokens[:index]], source)
+                assert_same(entry.logprob, row[entry.token])
+
+
 def cached_equals_fresh(subject):
     length = 600  # enough to overwrite the usual window
     first = tokens(length)

@@ -1,6 +1,7 @@
 import pytest
 from gguf_summary import SMOLVLM
 from huggingface_hub import constants
+from support import needs_torch
 from tiny_checkpoints import write_json
 
 from pyllama.core.header import Header
@@ -84,6 +85,7 @@ def test_a_stray_processor_does_not_make_a_projector(checkpoint):
     assert resolve_projector(checkpoint) is None
 
 
+@needs_torch
 def test_smolvlm(monkeypatch):
     monkeypatch.undo()  # this takes most of a minute, so it shares the usual cache
     model, projector = resolve(SMOLVLM), resolve_projector(SMOLVLM)

@@ -8,6 +8,7 @@ import pytest
 from gguf import PoolingType
 from gguf_summary import SMOLLM2
 from huggingface_hub import hf_hub_download
+from support import needs_torch
 from tiny_checkpoints import edit_json, write_checkpoint, write_json
 from tiny_families import write_modules
 
@@ -38,6 +39,7 @@ def add_code(folder):
     return mark
 
 
+@needs_torch
 def test_a_conversion_runs_none_of_the_checkpoints_code(dream, models, monkeypatch, capfd):
     for name in ("tokenizer.json", "tokenizer_config.json"):  # one that upstream recognizes
         shutil.copyfile(hf_hub_download(SMOLLM2, name), dream / name)
@@ -60,6 +62,7 @@ def test_a_conversion_runs_none_of_the_checkpoints_code(dream, models, monkeypat
     assert {entry.name for entry in models.iterdir()} <= {path.name, ".lock"}
 
 
+@needs_torch
 def test_a_failure_gives_the_converters_reason(dream, models):
     mark = add_code(dream)
     with pytest.raises(ModelError, match=r"(?s)pre-tokenizer was not recognized.*never runs"):

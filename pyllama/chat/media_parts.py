@@ -1,0 +1,78 @@
+"""Images and audio in messages: OpenAI's parts with inline data, and their places in a prompt."""
+
+import base64
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pyllama import _checks
+from pyllama.core.media import Audio, Image, Media
+from pyllama.errors import InvalidArgumentError, UnsupportedError
+
+_DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
+
+
+def from_part(name: str, part: Mapping[str, Any]) -> Media:
+    kind = part["type"]
+    if kind not in ("image_url", "input_audio"):
+        raise UnsupportedError(
+            f"{name} is of type {kind!r}, and the types are text, image_url and input_audio"
+        )
+    field, inner = "url" if kind == "image_url" else "data", part.get(kind)
+    label = f"{name}.{kind}.{field}"
+    text = _checks.text(label, inner.get(field) if isinstance(inner, Mapping) else inner)
+    prefix = _DATA_URL.match(text)
+    if kind == "image_url" and not prefix:
+        raise UnsupportedError(f"{label} must be a base64 data: URL, since pyllama fetches none")
+    try:
+        data = base64.b64decode(
+            "".join(text[prefix.end() if prefix else 0 :].split()), validate=True
+        )
+        return Image(data) if kind == "image_url" else Audio(data)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{label}: {error}") from None
+
+
+def to_part(media: Any) -> dict[str, Any]:
+    """Without loss, so that it is the same media when it is read again."""
+    if isinstance(media, Image):
+        url = f"data:image/png;base64,{base64.b64encode(media._to_png()).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}}
+    data = base64.b64encode(media._to_wav()).decode()
+    return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+
+
+class Places:
+    """A template is shown a random word for each, which no user's text can have guessed."""
+
+    def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        self._media: dict[str, Media] = {}
+        self.messages = [
+            {**message, "content": [self._marked(part) for part in message["content"]]}
+            if isinstance(message["content"], list)
+            else message
+            for message in messages
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._media)
+
+    def split(self, pieces: Sequence[str]) -> list[list[str] | Media]:
+        """The rendered pieces, in runs between the media."""
+        runs: list[Any] = [[]]
+        for piece in pieces:
+            for text in re.split(f"({'|'.join(self._media)})", piece):
+                if text in self._media:
+                    runs += [self._media[text], []]
+                elif text:
+                    runs[-1].append(text)
+        if len(runs) // 2 < len(self._media):
+            raise UnsupportedError("this chat template leaves out a message's images or audio")
+        return runs
+
+    def _marked(self, part: Any) -> Any:
+        if not isinstance(part, Media):
+            return part
+        self._media[word := f"media{secrets.token_hex(16)}"] = part
+        return {"type": "media_marker", "text": word}

@@ -1,0 +1,172 @@
+"""LoRA adapters and control vectors: small changes to a model, chosen for each request."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyllama import _checks
+from pyllama.capi import ffi, lib
+from pyllama.core import engine
+from pyllama.core.engine import Floats, Pointer
+from pyllama.core.handle import Closeable, Handle
+from pyllama.core.header import Header
+from pyllama.core.model import ModelFile
+from pyllama.errors import ClosedError, InvalidArgumentError, ModelError, UnsupportedError
+
+_SCALE = _checks.Number(-1e4, 1e4)
+_TYPES = {  # the engine aborts on any other
+    "general.type": "STRING",
+    "general.architecture": "STRING",
+    "adapter.type": "STRING",
+    "adapter.lora.alpha": "FLOAT32",
+}
+_serials = itertools.count()
+
+
+class Adapter(Closeable):
+    """A LoRA adapter in a GGUF file, for one loaded model."""
+
+    def __init__(self, model: ModelFile, path: str | os.PathLike[str]) -> None:
+        self.model = _checks.instance("model", model, ModelFile, "a Model")
+        self.path = _checks.path("path", path)
+        self._serial = next(_serials)
+        _require_lora(self.path, model)
+        owner = model._handle
+        with owner.lock, owner.common_lock, engine.explained():
+            pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(self.path))
+            if not pointer:
+                raise ModelError(f"{self.path} does not fit {model.path.name}: {engine.reason()}")
+            self._handle: Handle | None = Handle(
+                "Adapter", pointer, functools.partial(_free, owner), owner
+            )
+
+    @property
+    def closed(self) -> bool:
+        return self._handle is None or self._handle.closed
+
+    def close(self) -> None:
+        """New requests are refused. Its memory is freed once no context uses it any more."""
+        self._handle = None
+
+
+class ControlVector:
+    """Directions that are added to the output of each layer but the first.
+
+    `directions` is a GGUF file, or an array with a row for each layer from the second on.
+    """
+
+    def __init__(self, model: ModelFile, directions: str | os.PathLike[str] | ArrayLike) -> None:
+        self.model = _checks.instance("model", model, ModelFile, "a Model")
+        self._serial = next(_serials)
+        shape = (model.n_layer - 1, model.n_embd)
+        if isinstance(directions, str | os.PathLike):
+            directions = _read_directions(_checks.path("directions", directions), shape)
+        wanted = f"finite numbers, of shape {shape}"
+        try:
+            with np.errstate(over="ignore"):
+                self._rows: Floats = np.array(directions).astype(np.float32, "C", "same_kind")
+        except (TypeError, ValueError, OverflowError):
+            raise _checks.invalid("directions", wanted, directions) from None
+        if self._rows.shape != shape or not np.isfinite(self._rows).all():
+            raise _checks.invalid("directions", wanted, directions)
+
+
+Change = Adapter | ControlVector
+Adapters = Change | Iterable[Change] | Mapping[Change, float]
+
+
+class Blend(NamedTuple):
+    """What a request asked for. It keeps its adapters' memory alive."""
+
+    key: tuple[tuple[int, float], ...] = ()
+    """Equal for blends that compute the same."""
+    loras: tuple[tuple[Handle, float], ...] = ()
+    directions: Floats | None = None
+
+    def apply(self, context: Pointer) -> None:
+        pointers = ffi.new("struct llama_adapter_lora *[]", [h.pointer for h, _ in self.loras])
+        scales = ffi.new("float[]", [scale for _, scale in self.loras])
+        lib.llama_set_adapters_lora(context, pointers, len(self.loras), scales)
+        if (rows := self.directions) is None:
+            lib.llama_set_adapter_cvec(context, ffi.NULL, 0, 0, 0, 0)
+            return
+        data = ffi.from_buffer("float[]", rows.data)
+        if lib.llama_set_adapter_cvec(context, data, rows.size, rows.shape[1], 1, len(rows)):
+            raise UnsupportedError(f"this model takes no control vector: {engine.reason()}")
+
+
+def scaled(name: str, value: Any) -> dict[Change, float]:
+    wanted = "an Adapter or ControlVector, a list of them, or a dict of them with scales"
+    given = [value] if isinstance(value, Change) else value
+    changes = list(given) if isinstance(given, Mapping) else _checks.items(name, given, wanted)
+    if not all(isinstance(change, Change) for change in changes):
+        raise _checks.invalid(name, wanted, value)
+    if not isinstance(given, Mapping):
+        return {change: float(changes.count(change)) for change in changes}
+    return {change: _SCALE(f"a scale in {name}", given[change]) for change in changes}
+
+
+def blend(model: ModelFile, scales: Mapping[Change, float]) -> Blend:
+    loras, directions = [], []
+    for change, scale in scales.items():
+        if change.model is not model:
+            raise InvalidArgumentError(f"this {type(change).__name__} is for another Model")
+        if isinstance(change, ControlVector):
+            directions.append(np.float32(scale) * change._rows)
+        elif handle := change._handle:
+            loras.append((handle, scale))
+        else:
+            raise ClosedError("this Adapter is closed")
+    key = sorted((change._serial, scale) for change, scale in scales.items() if scale)
+    return Blend(tuple(key), tuple(loras), np.sum(directions, axis=0) if directions else None)
+
+
+def _free(model: Handle, adapter: Pointer) -> None:
+    if not model.closed:  # or it frees its adapters itself, once its contexts have stopped
+        with model.common_lock:
+            lib.llama_adapter_lora_free(adapter)
+
+
+def _read(path: Path) -> Any:
+    import gguf  # slow to import
+
+    Header.read(path)  # names what is wrong with a damaged file
+    return gguf.GGUFReader(path)
+
+
+def _require_lora(path: Path, model: ModelFile) -> None:
+    if Header.read(path).metadata.get("adapter.type") != "lora":
+        raise ModelError(f"{path} is not a LoRA adapter")
+    file = _read(path)
+    if "adapter.alora.invocation_tokens" in file.fields:
+        raise UnsupportedError(f"{path} is an activated LoRA, which is not supported")
+    for key, kind in _TYPES.items():
+        if key in file.fields and file.fields[key].types[0].name != kind:
+            raise ModelError(f"{path} is damaged: {key} is not of type {kind}")
+    for tensor in file.tensors:
+        is_number = tensor.tensor_type.name not in ("I8", "I16", "I32", "I64", "F64")
+        stacks = len(tensor.shape) > 2 and "_exps" not in tensor.name
+        if not is_number or stacks or not tensor.n_elements:
+            raise ModelError(f"{path} does not fit {model.path.name}: {tensor.name} is unusable")
+
+
+def _read_directions(path: Path, shape: tuple[int, int]) -> Floats:
+    if Header.read(path).architecture != "controlvector":
+        raise ModelError(f"{path} is not a control vector")
+    rows = np.zeros(shape, np.float32)
+    for tensor in _read(path).tensors:
+        layer = int(found[1]) if (found := re.fullmatch(r"direction\.(\d+)", tensor.name)) else 0
+        is_row = tensor.data.shape == shape[1:] and tensor.data.dtype.kind == "f"
+        if not (is_row and 1 <= layer <= shape[0]):
+            raise ModelError(f"{path} does not fit this model: there is no place for {tensor.name}")
+        rows[layer - 1] = tensor.data
+    return rows

@@ -1,0 +1,125 @@
+"""Turns an image or audio into what a language model reads in its place."""
+
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import NamedTuple
+
+from pyllama.capi import ffi, lib
+from pyllama.core import engine, threads
+from pyllama.core.engine import Floats, Pointer
+from pyllama.core.handle import Handle, Resource
+from pyllama.core.header import Header
+from pyllama.core.media import Audio, Image, Media
+from pyllama.core.model import ModelFile
+from pyllama.errors import (
+    ContextFullError,
+    EngineError,
+    InvalidArgumentError,
+    ModelError,
+    UnsupportedError,
+)
+
+_KEPT_BYTES = 256 * 2**20
+
+
+class Span(NamedTuple):
+    """Input embeddings that stand in a text, from position `start` on."""
+
+    start: int
+    rows: Floats
+    at_once: bool
+    """Whether they attend to one another both ways, and so must be read in one step."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.rows)
+
+
+class Projection(NamedTuple):
+    """Each row has a negative token that comes from the content, so caches treat it as text."""
+
+    tokens: list[int]
+    spans: list[Span]
+
+
+class Projector(Resource):
+    """It keeps its latest results, since a conversation shows its images again in every turn."""
+
+    def __init__(self, model: ModelFile, path: Path, n_threads: int | None) -> None:
+        if Header.read(path).architecture != "clip":
+            raise ModelError(f"{path} is not a projector")
+        params = lib.mtmd_context_params_default()
+        params.use_gpu = any(device.kind != "cpu" for device in model.devices)
+        params.n_threads, params.print_timings, params.warmup = (
+            threads.count(n_threads),
+            False,
+            False,
+        )
+        with model._handle.lock, engine.explained():
+            pointer = lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+            if not pointer:
+                raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
+            self._handle = Handle("projector", pointer, lib.mtmd_free, model._handle)
+            self._width = lib.llama_model_n_embd_inp(model.handle)
+        self._kept: OrderedDict[str, Projection] = OrderedDict()
+
+    def project(self, media: Media, limit: int) -> Projection:
+        """Refused before any encoding, if it would take over `limit` positions."""
+        with self._handle.lock:
+            _ = self.handle
+            found = self._kept.pop(media._digest, None) or self._compute(media, limit)
+            self._kept[media._digest] = found
+            while sum(s.rows.nbytes for p in self._kept.values() for s in p.spans) > _KEPT_BYTES:
+                self._kept.popitem(last=False)
+            return found
+
+    def _compute(self, media: Media, limit: int) -> Projection:
+        if lib.mtmd_decode_use_mrope(self.handle):
+            raise UnsupportedError("models that place media on a grid (M-RoPE) are not supported")
+        owner = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
+        chunks = self._split(media, owner)
+        if (needed := sum(map(lib.mtmd_input_chunk_get_n_tokens, chunks))) > limit:
+            message = f"{media!r} takes {needed} tokens, and n_ctx is {limit}"
+            raise ContextFullError(message, needed, limit)
+        first = -(int(media._digest[:32], 16) << 32) - 1
+        tokens: list[int] = []
+        spans = []
+        for chunk in chunks:
+            count = lib.mtmd_input_chunk_get_n_tokens(chunk)
+            if lib.mtmd_input_chunk_get_type(chunk) == lib.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                ids = lib.mtmd_input_chunk_get_tokens_text(chunk, ffi.new("size_t *"))
+                tokens.extend(ids[0:count])
+                continue
+            at_once = lib.mtmd_decode_use_non_causal(self.handle, chunk)
+            spans.append(Span(len(tokens), self._encode(chunk, count), at_once))
+            tokens += range(first - len(tokens), first - len(tokens) - count, -1)
+        return Projection(tokens, spans)
+
+    def _split(self, media: Media, chunks: Pointer) -> list[Pointer]:
+        """The model's own markup, and the tiles or stretches between it."""
+        bitmap = ffi.gc(self._bitmap(media), lib.mtmd_bitmap_free)
+        marker = lib.mtmd_get_marker(self.handle)
+        text = ffi.new("struct mtmd_input_text *", (marker, len(ffi.string(marker)), False, True))
+        with engine.explained():
+            if lib.mtmd_tokenize(self.handle, chunks, text, [bitmap], 1):
+                raise InvalidArgumentError(f"{media!r} cannot be used: {engine.reason()}")
+        count = lib.mtmd_input_chunks_size(chunks)
+        return [lib.mtmd_input_chunks_get(chunks, index) for index in range(count)]
+
+    def _bitmap(self, media: Media) -> Pointer:
+        if isinstance(media, Image) and lib.mtmd_support_vision(self.handle):
+            height, width, _ = media.pixels.shape
+            return lib.mtmd_bitmap_init(width, height, ffi.from_buffer(media.pixels.data))
+        if isinstance(media, Audio) and lib.mtmd_support_audio(self.handle):
+            samples = media._at_rate(lib.mtmd_get_audio_sample_rate(self.handle))
+            data = ffi.from_buffer("float[]", samples.data)
+            return lib.mtmd_bitmap_init_from_audio(len(samples), data)
+        raise UnsupportedError(f"this model's projector takes no {type(media).__name__.lower()}")
+
+    def _encode(self, chunk: Pointer, count: int) -> Floats:
+        with engine.explained():
+            if lib.mtmd_encode_chunk(self.handle, chunk):
+                raise EngineError(f"the projector failed: {engine.reason()}")
+        rows = engine.copy_floats(lib.mtmd_get_output_embd(self.handle), count * self._width)
+        return rows.reshape(count, self._width)

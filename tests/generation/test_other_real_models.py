@@ -1,0 +1,46 @@
+"""Against what transformers and llama-server gave: see fixtures/make_generation_reference.py."""
+
+import asyncio
+import json
+
+import PIL.Image
+import pytest
+from support import TESTS, needs_torch
+
+import pyllama as pl
+
+REFERENCE = json.loads((TESTS / "fixtures" / "generation_reference.json").read_text("utf-8"))
+
+
+def test_flan_t5_writes_what_transformers_does():
+    prompts, texts = map(list, zip(*REFERENCE["t5"].items(), strict=True))
+    greedy = {"temperature": 0, "max_tokens": 24}
+
+    async def together(llm):
+        replies = await asyncio.gather(*(llm.acomplete(prompt, **greedy) for prompt in prompts))
+        return [reply.text for reply in replies]
+
+    with pl.LLM("google/flan-t5-small:F32", parallel=2, threads=1) as llm:
+        llm.stream_complete("word " * 400).cancel()
+        assert [reply.text for reply in llm.complete_many(prompts, **greedy)] == texts
+        assert asyncio.run(together(llm)) == texts
+        assert (
+            "".join(chunk.text for chunk in llm.stream_complete(prompts[0], **greedy)) == texts[0]
+        )
+        with pytest.raises(pl.ContextFullError):
+            llm.complete("word " * 600)
+        with pytest.raises(pl.UnsupportedError, match="cannot score"):
+            llm.score("a", ["b"])
+
+
+@needs_torch
+def test_smolvlm_names_colours_and_agrees_with_llama_server():
+    reference, replies = REFERENCE["smolvlm"], {}
+    with pl.LLM("HuggingFaceTB/SmolVLM-256M-Instruct:F16", n_ctx=1024) as llm:
+        for colour in ("red", "green", "blue", "yellow"):
+            image = pl.Image(PIL.Image.new("RGB", reference["size"], colour))
+            options = {"temperature": 0, "max_tokens": 4, "logprobs": 3}
+            replies[colour] = llm.chat([image, reference["question"]], **options)
+    assert [reply.text.strip(" .").lower() for reply in replies.values()] == list(replies)
+    assert replies["red"].usage.prompt_tokens == reference["prompt_tokens"]
+    assert dict(replies["red"].logprobs[0].top) == pytest.approx(dict(reference["top"]), abs=0.05)
