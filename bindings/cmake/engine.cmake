@@ -32,7 +32,7 @@ if(PYLLAMA_CPU STREQUAL native)
 endif()
 
 # See kernels/dispatch.cpp.
-file(GLOB kernels "${PROJECT_SOURCE_DIR}/kernels/*.cpp")
+file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/kernels/*.cpp")
 set(cpu_plugins ${GGML_AVAILABLE_BACKENDS})
 list(FILTER cpu_plugins INCLUDE REGEX "^ggml-cpu")
 foreach(plugin ${cpu_plugins})

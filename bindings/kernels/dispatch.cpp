@@ -16,9 +16,10 @@ const pyllama::Kernel *kernel_for([[maybe_unused]] const ggml_tensor *op) {
         const char *choice = std::getenv("PYLLAMA_STOCK_KERNELS");
         return !choice || choice[0] != '1';
     }();
-    const auto *kernel = op->op == GGML_OP_MUL_MAT          ? &pyllama::matmul_q8
-                         : op->op == GGML_OP_FLASH_ATTN_EXT ? &pyllama::attention_f16
-                                                            : nullptr;
+    const pyllama::Kernel *kernel = op->op == GGML_OP_FLASH_ATTN_EXT ? &pyllama::attention_f16 : nullptr;
+    if (op->op == GGML_OP_MUL_MAT) {
+        kernel = op->src[0]->type == GGML_TYPE_F16 ? &pyllama::matmul_f16 : &pyllama::matmul_q8;
+    }
     if (kernel && wanted && kernel->handles(op)) return kernel;
 #endif
     return nullptr;

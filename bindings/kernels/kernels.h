@@ -19,6 +19,7 @@ struct Kernel {
 };
 
 extern const Kernel matmul_q8;
+extern const Kernel matmul_f16;
 extern const Kernel attention_f16;
 
 constexpr size_t kCacheLine = 64;

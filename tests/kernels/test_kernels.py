@@ -21,8 +21,8 @@ THREADS = sorted({1, min(2, count(None))})
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
-def write_llama(path, *, heads, key_heads, head_size, quantized):
-    """Weights that Q8_0 holds exactly, stored in it or in F32. No row count is a round number."""
+def write_llama(path, *, heads, key_heads, head_size, quantized, kind=Q8_0):
+    """Weights that `kind` holds exactly, stored in it or in F32. No row count is a round number."""
     rng, width = np.random.default_rng(0), 96
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -50,9 +50,9 @@ def write_llama(path, *, heads, key_heads, head_size, quantized):
     }
     shapes = {f"blk.{i}.{name}": shape for i in (0, 1) for name, shape in layer.items()}
     for name, shape in {"token_embd": (301, width), "output": (301, width), **shapes}.items():
-        blocks = gguf.quantize(rng.normal(0, 1.5 / shape[1] ** 0.5, shape).astype("f4"), Q8_0)
-        tensor = blocks if quantized else gguf.dequantize(blocks, Q8_0)
-        writer.add_tensor(f"{name}.weight", tensor, raw_dtype=Q8_0 if quantized else None)
+        blocks = gguf.quantize(rng.normal(0, 1.5 / shape[1] ** 0.5, shape).astype("f4"), kind)
+        tensor = blocks if quantized else gguf.dequantize(blocks, kind)
+        writer.add_tensor(f"{name}.weight", tensor, raw_dtype=kind if quantized else None)
     for name in ("output", *(f"blk.{i}.{part}" for i in (0, 1) for part in ("attn", "ffn"))):
         writer.add_tensor(f"{name}_norm.weight", np.ones(width, "f4"))
     writer.write_header_to_file()
@@ -86,6 +86,16 @@ def test_q8_products_equal_f32_ones(tmp_path, threads):
     )
     path = write_llama(tmp_path / "q8.gguf", **shape, quantized=True)
     assert abs(logprobs(path, SIZES, **{**EXACT, "threads": threads}) - exact).max() < 3e-3
+
+
+@pytest.mark.parametrize("threads", THREADS)
+def test_f16_products_equal_f32_ones(tmp_path, threads):
+    shape = {"heads": 3, "key_heads": 1, "head_size": 32, "kind": gguf.GGMLQuantizationType.F16}
+    sizes = [*range(32, 38), 70]
+    plain = write_llama(tmp_path / "f32.gguf", **shape, quantized=False)
+    path = write_llama(tmp_path / "f16.gguf", **shape, quantized=True)
+    ours = logprobs(path, sizes, **{**EXACT, "threads": threads})
+    assert abs(ours - logprobs(plain, [sum(sizes)], **EXACT)).max() < 3e-3
 
 
 @pytest.mark.parametrize(
