@@ -4,7 +4,7 @@ import base64
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyllama import _checks
 from pyllama.core.media import Audio, Image, Media
@@ -13,7 +13,21 @@ from pyllama.errors import InvalidArgumentError, UnsupportedError
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 
 
-def from_part(name: str, part: Mapping[str, Any]) -> Media:
+class Inline(NamedTuple):
+    label: str
+    text: str
+    start: int
+    is_image: bool
+
+    def decode(self) -> Media:
+        try:
+            data = base64.b64decode("".join(self.text[self.start :].split()), validate=True)
+            return Image(data) if self.is_image else Audio(data)
+        except ValueError as error:
+            raise InvalidArgumentError(f"{self.label}: {error}") from None
+
+
+def from_part(name: str, part: Mapping[str, Any]) -> Inline:
     kind = part["type"]
     if kind not in ("image_url", "input_audio"):
         raise UnsupportedError(
@@ -25,13 +39,7 @@ def from_part(name: str, part: Mapping[str, Any]) -> Media:
     prefix = _DATA_URL.match(text)
     if kind == "image_url" and not prefix:
         raise UnsupportedError(f"{label} must be a base64 data: URL, since pyllama fetches none")
-    try:
-        data = base64.b64decode(
-            "".join(text[prefix.end() if prefix else 0 :].split()), validate=True
-        )
-        return Image(data) if kind == "image_url" else Audio(data)
-    except ValueError as error:
-        raise InvalidArgumentError(f"{label}: {error}") from None
+    return Inline(label, text, prefix.end() if prefix else 0, kind == "image_url")
 
 
 def to_part(media: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pyllama import _checks
-from pyllama.chat import media_parts
+from pyllama.chat.media_parts import Inline, from_part
 from pyllama.core.media import Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
@@ -19,6 +19,17 @@ _FIELDS = ("role", "content", "tool_calls", *_TEXT_FIELDS)
 
 
 def checked(messages: Messages) -> list[Message]:
+    return decoded(copied(messages))
+
+
+def decoded(messages: list[Message]) -> list[Message]:
+    """Decode the inline media that `copied` left, since that is too slow for an event loop."""
+    for parts in (m["content"] for m in messages if isinstance(m["content"], list)):
+        parts[:] = [p.decode() if isinstance(p, Inline) else p for p in parts]
+    return messages
+
+
+def copied(messages: Messages) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": _text("the message", messages)}]
     given = _checks.items("messages", messages, "a str or a list of message dicts")
@@ -106,7 +117,7 @@ def _content(name: str, content: Any) -> Any:
     return [_part(f"{name}[{index}]", part) for index, part in enumerate(parts)]
 
 
-def _part(name: str, part: Any) -> Message | Media:
+def _part(name: str, part: Any) -> Message | Media | Inline:
     if isinstance(part, Media):
         return part
     if isinstance(part, str):
@@ -114,7 +125,7 @@ def _part(name: str, part: Any) -> Message | Media:
     if not isinstance(part, Mapping) or "type" not in part:
         raise _checks.invalid(name, "a str, an Image, an Audio or a dict with a type", part)
     if part["type"] != "text":
-        return media_parts.from_part(name, part)
+        return from_part(name, part)
     return {"type": "text", "text": _text(f"{name}.text", part.get("text"))}
 
 

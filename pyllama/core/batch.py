@@ -17,6 +17,7 @@ from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedEr
 
 if TYPE_CHECKING:
     from pyllama.core.context import Context
+    from pyllama.core.model import ModelFile
 
 Output = Literal["last", "all", "none"]
 _OUTPUTS = _checks.Choice({"last": 1, "all": _checks.INT32_MAX, "none": 0})
@@ -64,7 +65,7 @@ class Batch(Resource):
 
     def add_embeddings(self, embeddings: ArrayLike, seq: int = 0, output: Output = "last") -> int:
         """Append rows that take the place of tokens' input embeddings."""
-        _require_embeddings_input(self._context)
+        require_embeddings_input(self._context.model)
         width = self._context._n_embd_input
         wanted = f"finite numbers, in rows of {width}"
         try:
@@ -99,8 +100,7 @@ class Batch(Resource):
             return needed - 1
 
 
-def _require_embeddings_input(context: Context) -> None:
-    model = context.model
+def require_embeddings_input(model: ModelFile) -> None:
     with model._handle.lock:
         has_multi_axis = lib.llama_model_rope_type(model.handle) == lib.LLAMA_ROPE_TYPE_MROPE
     if model.architecture in _ABORT_ON_EMBEDDINGS and not has_multi_axis:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,15 +55,13 @@ class Image(Media):
         import PIL.Image  # slow to import
 
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
-                if isinstance(source, PIL.Image.Image):
-                    self.pixels = _pixels_of(source)
-                elif isinstance(source, np.ndarray):
-                    self.pixels = _pixels_of(PIL.Image.fromarray(_require_bitmap(source)))
-                else:
-                    with PIL.Image.open(_file("an image", source), formats=_FORMATS) as image:
-                        self.pixels = _pixels_of(image)
+            if isinstance(source, PIL.Image.Image):
+                self.pixels = _pixels_of(source)
+            elif isinstance(source, np.ndarray):
+                self.pixels = _pixels_of(PIL.Image.fromarray(_require_bitmap(source)))
+            else:
+                with PIL.Image.open(_file("an image", source), formats=_FORMATS) as image:
+                    self.pixels = _pixels_of(image)
         except InvalidArgumentError:
             raise
         except Exception as error:  # Pillow's decoders raise many kinds
@@ -154,8 +151,10 @@ def _pixels_of(image: PIL.Image.Image) -> NDArray[np.uint8]:
             f"the image is {image.width} by {image.height}, and may have 1 to {MAX_PIXELS:,} pixels"
         )
     upright = PIL.ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I;16"):  # `convert` would clip it, not scale it
-        upright = PIL.Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if upright.mode == "F":
+        raise InvalidArgumentError("the image has float pixels, whose range is unknown")
+    if upright.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
+        upright = PIL.Image.fromarray((np.asarray(upright) >> 8).clip(0, 255).astype(np.uint8))
     if upright.has_transparency_data:
         white = PIL.Image.new("RGBA", upright.size, "white")
         upright = PIL.Image.alpha_composite(white, upright.convert("RGBA"))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pyllama.capi import ffi, lib
 from pyllama.core import engine, threads
+from pyllama.core.batch import require_embeddings_input
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
 from pyllama.core.header import Header
@@ -49,6 +50,7 @@ class Projector(Resource):
     def __init__(self, model: ModelFile, path: Path, n_threads: int | None) -> None:
         if Header.read(path).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
+        require_embeddings_input(model)
         params = lib.mtmd_context_params_default()
         params.use_gpu = any(device.kind != "cpu" for device in model.devices)
         params.n_threads, params.print_timings, params.warmup = (

@@ -11,7 +11,7 @@ import numpy as np
 from pyllama.capi import _native, lib
 from pyllama.core import engine, snapshots
 from pyllama.core.adapters import Blend
-from pyllama.core.batch import Run, _require_embeddings_input, fill
+from pyllama.core.batch import Run, fill
 from pyllama.core.context import ABORTED, DONE, Context
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Handle
@@ -95,7 +95,6 @@ class Stepper(Context):
     def step_rows(self, run: Run, flags: Sequence[Flag], *, at_once: bool) -> bool:
         """As `step`, for input embeddings. Those read `at_once` attend both ways."""
         with self.lock, self.model._handle.common_lock:
-            _require_embeddings_input(self)
             fill(self._batch.pointer, [run], [self.memory._end(run.seq)])
             lib.llama_set_causal_attn(self.handle, not at_once)
             try:

@@ -34,6 +34,8 @@ class Piece(NamedTuple):
     likelihoods: Sequence[Likelihood]
     size: int = 0
     """How many bytes of the output its token spells."""
+    held: bytes = b""
+    """What is kept back after `data`, and belongs to the reply if it is cancelled here."""
 
 
 class Ending(NamedTuple):

@@ -125,12 +125,10 @@ class Generation(Job):
         return self._finish("length") if self.wanted == self.max_length else None
 
     def _emit(self, token: int, logits: Floats | None) -> None:
-        data = self._vocab._pieces.get(~token if token in self._visible else token) or self._piece(
-            token
-        )
-        top = self._top
+        known = self._vocab._pieces.get(~token if token in self._visible else token)
+        data, top, stops = known or self._piece(token), self._top, self._stops
         likelihoods = () if top is None or logits is None else (likelihood(logits, token, top),)
-        self.channel.put(Piece(self._stops.feed(data), (token,), likelihoods, len(data)))
+        self.channel.put(Piece(stops.feed(data), (token,), likelihoods, len(data), stops.held))
 
     def _piece(self, token: int) -> bytes:
         vocab = self._vocab

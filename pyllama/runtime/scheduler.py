@@ -143,9 +143,12 @@ class Scheduler:
     def _fits(self, job: Job) -> bool:
         if not self.admitted or self.context.memory.kind == "recurrent":
             return True
-        sequences = [other.tokens for other in (*self.admitted, job)]
-        pool = self.context.cache_tokens
-        return sum(map(len, sequences)) <= pool or planner.tokens_needed(sequences) <= pool
+        jobs, pool = (*self.admitted, job), self.context.cache_tokens
+        if sum(len(other.tokens) for other in jobs) <= pool:
+            return True
+        blends = {other.blend.key for other in jobs}  # only like ones share a prefix
+        groups = ([other.tokens for other in jobs if other.blend.key == key] for key in blends)
+        return sum(map(planner.tokens_needed, groups)) <= pool
 
     def _is_following(self, job: Job) -> bool:
         if job not in self._leaders:

@@ -12,23 +12,23 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[bytes]) -> None:
         self._stops = stops
-        self._held = b""
+        self.held = b""
         self.found: bytes | None = None
 
     def feed(self, piece: bytes) -> bytes:
         if not self._stops:
             return piece
-        text, self._held = self._held + piece, b""
+        text, self.held = self.held + piece, b""
         matches = [(text.find(stop), stop) for stop in self._stops if stop in text]
         if matches:
             start, self.found = min(matches, key=lambda m: (m[0] + len(m[1]), m[0]))
             return text[:start]
         start = min(_possible_start(text, stop) for stop in self._stops)
-        self._held = text[start:]
+        self.held = text[start:]
         return text[:start]
 
     def flush(self) -> bytes:
-        held, self._held = self._held, b""
+        held, self.held = self.held, b""
         return held
 
 

@@ -15,7 +15,7 @@ from pyllama.chat.prompt import Raw
 from pyllama.core import stored
 from pyllama.core.media import Media
 from pyllama.core.state import State
-from pyllama.errors import ContextFullError, InvalidArgumentError, StateError, UnsupportedError
+from pyllama.errors import Error, StateError
 from pyllama.runtime.channel import Channel
 from pyllama.runtime.jobs import Loading, Saving
 from pyllama.runtime.planner import common_prefix
@@ -77,7 +77,7 @@ def _next_prefix(llm: LLM, messages: list[Message], options: Mapping[str, Any]) 
             ).prompt.tokens
             for text in ("a", "1")
         )
-    except (ContextFullError, InvalidArgumentError, UnsupportedError):
+    except Error:
         return []  # the messages are worth saving all the same
     shared = first[: min(common_prefix(first, second), llm.n_ctx - 1)]
     return list(itertools.takewhile(lambda token: token >= 0, shared))

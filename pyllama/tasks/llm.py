@@ -20,7 +20,7 @@ from pyllama.chat.messages import Messages
 from pyllama.chat.options import ChatOptions, RenderOptions
 from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.templates import TemplateLike, source_of
-from pyllama.core import context_params
+from pyllama.core import adapters, context_params
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Closeable
 from pyllama.core.media import Audio, Image, Media
@@ -152,7 +152,7 @@ class LLM(Closeable):
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Stream[Value]:
-        prepare = functools.partial(self._preparer.chat, chat_messages.checked(messages))
+        prepare = functools.partial(self._preparer.chat, chat_messages.copied(messages))
         return self._start(prepare, ChatOptions, schema, options)
 
     def stream_complete(
@@ -331,6 +331,8 @@ class LLM(Closeable):
     ) -> Stream[Any]:
         options, worker = _checks.checked(given, table, beside=["schema"]), self._worker
         options |= {} if schema is None else {"schema": schema}
+        # Now, so that an adapter may be closed as soon as this call returns.
+        options["adapters"] = adapters.blend(self.model, options.get("adapters", {}))
         transcript = Transcript(Channel(), with_logprobs=options.get("logprobs") is not None)
         stream: Stream[Any] = Stream(transcript, self)
         if _in_event_loop():

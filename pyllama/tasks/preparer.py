@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pyllama.chat.markup import Markup
-from pyllama.chat.messages import Message
+from pyllama.chat.messages import Message, decoded
 from pyllama.chat.options import inputs_for, reasoning_budget
 from pyllama.chat.parsing import Parser
 from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.renderer import Rendered, Renderer
 from pyllama.chat.tools import tools_of
-from pyllama.core import adapters
 from pyllama.core.grammar import GrammarState
 from pyllama.core.projector import Projector
 from pyllama.core.stepper import Stepper
@@ -39,7 +38,7 @@ class Preparer:
     def __init__(
         self, context: Stepper, template: str | None, projector: Callable[[], Projector]
     ) -> None:
-        self._model = model = context.model
+        model = context.model
         self._vocab = model.vocab
         self._n_ctx, self._n_ubatch = context.max_positions, context.n_ubatch
         self.first_token = context.first_token
@@ -62,7 +61,7 @@ class Preparer:
 
     def chat(self, messages: list[Message], options: Options, transcript: Transcript) -> Generation:
         transcript.tools = tools_of(options.get("tools", ()))
-        inputs = self._inputs(messages, {**options, "tools": transcript.tools.values()})
+        inputs = self._inputs(decoded(messages), {**options, "tools": transcript.tools.values()})
         prompt, syntax = self.renderer.render(inputs)
         uses_tools = bool(inputs.tools) and inputs.tool_choice != "none"
         if uses_tools or syntax.markup or syntax.reasoning_ends:
@@ -117,7 +116,6 @@ class Preparer:
         if self.first_token is not None:
             tokens, source, options = [self.first_token], tokens, {**options, "cache": False}
             transcript.starts_a_text = constraint is None
-        blend = adapters.blend(self._model, options.get("adapters", {}))
         if "grammar" in options:  # it reads a control token as its spelling, so the text must too
             visible = self._vocab.control_tokens
         sampler = make_sampler(options, self._defaults, self._vocab)
@@ -131,7 +129,7 @@ class Preparer:
             constraint,
             visible,
         )
-        job.blend, job.spans, job.source = blend, prompt._spans, source
+        job.blend, job.spans, job.source = options["adapters"], prompt._spans, source
         job.channel.tally.prompt_tokens = len(source) or job.n_prompt
         return job
 

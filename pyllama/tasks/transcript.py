@@ -56,6 +56,8 @@ class Transcript:
             if self.complete or not (ended or available > self.seen):
                 return
             pieces, self.seen = self.channel.pieces[self.seen : available], available
+            if ended and available and (held := self.channel.pieces[available - 1].held):
+                pieces.append(Piece(held, (), ()))
             self._parse(self.parser, pieces, ended) if self.parser else self._decode(pieces, ended)
             self.complete = ended
 

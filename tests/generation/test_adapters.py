@@ -1,3 +1,4 @@
+import asyncio
 import gc
 
 import gguf
@@ -105,6 +106,16 @@ def test_an_adapter_closed_in_use_finishes_its_request_and_refuses_the_next(llm,
     assert error_from_fresh(merged(weights, {0: 1}), PROMPT, stream.result()) < TOLERANCE
     with pytest.raises(pl.ClosedError, match="Adapter"):
         llm.complete(PROMPT, adapters=adapter)
+
+
+def test_an_adapter_may_be_closed_at_once_in_an_event_loop(llm, weights):
+    async def main():
+        llm.stream_complete(PROMPT, regex="a+")  # keeps the next from being prepared at once
+        with pl.Adapter(llm.model, lora_file(factors(weights, 0))) as adapter:
+            stream = llm.stream_complete(PROMPT, adapters=adapter, **GREEDY)
+        return await stream.aresult()
+
+    assert error_from_fresh(merged(weights, {0: 1}), PROMPT, asyncio.run(main())) < TOLERANCE
 
 
 def test_what_does_not_fit_is_refused(llm, weights):

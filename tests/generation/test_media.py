@@ -101,6 +101,7 @@ def test_every_form_of_an_image_is_the_same(tmp_path):
     for source in (pixels, opaque, turned, path, str(path), PIL.Image.open(io.BytesIO(turned))):
         assert np.array_equal(pl.Image(source).pixels, pixels)
     assert pl.Image(np.zeros((2, 2, 4), np.uint8)) == plain("white", (2, 2))
+    assert pl.Image(b"P5 1 1 65535 \x80\x80") == plain("grey", (1, 1))
 
 
 def test_a_prompt_and_a_conversation_keep_their_media(tmp_path):
@@ -121,11 +122,11 @@ def test_a_prompt_and_a_conversation_keep_their_media(tmp_path):
 
 def test_bad_media_are_refused():
     png = saved(PIL.Image.effect_noise((64, 64), 50))
-    header = b"IHDR" + struct.pack(">II", 10000, 10000) + png[24:29]
+    header = b"IHDR" + struct.pack(">II", 9000, 9000) + png[24:29]
     huge = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
     for make, source, message in [
         (pl.Image, png[:200], "cannot be read"),
-        (pl.Image, huge, "10000 by 10000"),
+        (pl.Image, huge, "9000 by 9000"),
         (pl.Image, np.zeros((2, 2, 3)), "uint8"),
         (pl.Image, "https://example.invalid/a.png", "fetches no URL"),
         (pl.Image, "missing.png", "no file"),

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import EXACT, Gate, random_tokens, run_python, wait_until
+from support import EXACT, Gate, forcing, random_tokens, run_python, spelled, wait_until
 from tiny_models import tiny_model
 
 import pyllama as pl
@@ -160,3 +160,18 @@ def test_a_busy_default_executor_delays_no_reply(llm, schema):
             release.set()
 
     asyncio.run(main())
+
+
+def test_cancelling_keeps_the_text_held_back_for_a_stop_string(llm):
+    tokens = spelled(llm.model.vocab, "red, blue")
+    force, gate = forcing(tokens), Gate(len(tokens) - 1)
+
+    def write(logits, history):
+        gate(logits, history)
+        force(logits, history)
+
+    stream = llm.stream_complete("Hi", stop="blue!", sampler=write)
+    gate.wait()
+    stream.cancel()
+    gate.open()
+    assert stream.result().text == "red, blue"
