@@ -5,7 +5,7 @@ The public API is the names in `__all__`, with `samplers` and `capi`. Other modu
 
 import lazy_loader
 
-from pyllama import capi  # noqa: F401  so that a broken installation fails at once
+from pyllama import _exit, capi  # noqa: F401  capi, so that a broken installation fails at once
 
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

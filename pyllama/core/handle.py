@@ -7,7 +7,6 @@ Ctrl-C cannot split.
 
 from __future__ import annotations
 
-import atexit
 import os
 import threading
 import weakref
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
+from pyllama import _exit
 from pyllama.core.engine import Pointer
 from pyllama.errors import ClosedError
 
@@ -134,7 +134,7 @@ class _Block:
 
 _process = _Block("engine", None, lambda pointer: None, None, needs_threads=False)
 # A daemon thread that is still in the engine when its libraries shut down would crash the process.
-atexit.register(_process.release, _AT_EXIT)
+_exit.last.callback(_process.release, _AT_EXIT)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process.after_fork)
 

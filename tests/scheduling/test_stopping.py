@@ -89,6 +89,7 @@ def test_ctrl_c_cancels_the_request():
         from support import Gate
         from tiny_models import tiny_model
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         llm, gate = pl.LLM(tiny_model("llama"), threads=1), Gate()
         threading.Thread(target=lambda: (gate.wait(), os.kill(os.getpid(), signal.SIGINT))).start()
         try:
