@@ -17,7 +17,7 @@ try() {
 
 try .
 try -e .
-try "pyllama-cffi @ git+file://$root"
+try "pyllama-cffi @ git+file://localhost$root"  # older pips refuse a URL with no host
 
 "$scratch/env/bin/pip" install --quiet pytest pyelftools
 cp -r "$root/tests/abi" "$scratch/abi"
