@@ -68,7 +68,7 @@ def _in_workspace(settings: Settings) -> Iterator[Settings]:
         if name.startswith((_DEFINE, "cmake.args", "cmake.build-type"))
     }
     with workspace.prepared(defines) as folders:
-        yield {**folders, **settings}
+        yield {f"{_DEFINE}PYLLAMA_CPU": "native", **folders, **settings}
 
 
 @contextmanager

@@ -33,8 +33,10 @@ def prepared(defines: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def key(pin: Pin, defines: Mapping[str, str]) -> str:
-    native = defines.get("PYLLAMA_CPU", "native") == "native"
-    identity = f"{pin.digest}\n{sorted(defines.items())}\n{compiler.identity(native=native)}"
+    # Our own definitions only choose plugins, so a wheel shares every other object with `native`.
+    shared = sorted(item for item in defines.items() if not item[0].startswith("PYLLAMA_"))
+    native = "CMAKE_SYSTEM_NAME" not in defines  # which is how CMake is told to cross-compile
+    identity = f"{pin.digest}\n{shared}\n{compiler.identity(native=native)}"
     return f"{pin.commit[:7]}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
 
