@@ -1,0 +1,42 @@
+"""All that the commands print. Neither a model nor a file may drive the terminal through it."""
+
+import json
+import re
+import sys
+
+# C0 but for tab and line feed, DEL, C1, and the bidirectional overrides and isolates. Without
+# these a sequence is plain text, so it does not matter where a stream cuts one.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub("", text)
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text.replace("\r", " ")).split())
+
+
+def show(text: str = "", *, end: str = "\n") -> None:
+    """A result, on stdout."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "replace").decode(encoding), end=end, flush=True)
+
+
+def show_json(value: object) -> None:
+    """One line of ASCII, which is exact and harmless under any locale."""
+    print(json.dumps(value), flush=True)
+
+
+def note(text: str = "", *, end: str = "\n") -> None:
+    """Anything but a result, on stderr."""
+    print(printable(text), end=end, file=sys.stderr, flush=True)
+
+
+def complain(problem: object) -> None:
+    note(f"pyllama: {one_line(str(problem))}")
+
+
+def shows_progress() -> bool:
+    """For `progress=`: a bar would only litter a log."""
+    return sys.stderr.isatty()
