@@ -12,18 +12,34 @@ from typing import Any
 import click
 
 import pyllama as pl
-from pyllama.cli import terminal
-from pyllama.cli.run import run
+from pyllama.cli import (
+    batch,
+    bench,
+    chat,
+    encoders,
+    files,
+    inspect,
+    keywords,
+    run,
+    terminal,
+    tokenize,
+)
 from pyllama.errors import Error
 
 _INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # by use, not by alphabet
+
     def invoke(self, ctx: click.Context) -> Any:
-        """Ends quietly where click would print, or call it a failure."""
+        """At Ctrl-C or a closed pipe, click itself would print, or report a failure."""
         try:
             return super().invoke(ctx)
+        except Error as error:
+            command = self.commands[str(ctx.invoked_subcommand)]
+            raise click.ClickException(keywords.as_flags(str(error), command)) from None
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
         except (
@@ -35,7 +51,20 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run],
+    commands=[
+        run.run,
+        chat.chat,
+        batch.batch,
+        encoders.embed,
+        encoders.rerank,
+        encoders.classify,
+        tokenize.tokenize,
+        inspect.inspect,
+        files.pull,
+        files.convert,
+        files.quantize,
+        bench.bench,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(pl.__version__, message="%(prog)s %(version)s")
@@ -59,7 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return error.exit_code
         except click.Abort:
             return _INTERRUPTED
-        except (Error, OSError) as error:
+        except OSError as error:
             terminal.complain(error)
             return 1
     return status or 0

@@ -1,37 +1,70 @@
 """`pyllama run`."""
 
+from typing import Any, BinaryIO
+
 import click
 
-from pyllama.cli import models, terminal
+import pyllama as pl
+from pyllama.cli import inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @shared.source_option()
-@click.option("--complete", is_flag=True, help="Continue the text, with no template.")
+@inputs.file_options
+@replies.complete_option
+@replies.system_option
+@click.option("--image", "images", multiple=True, metavar="FILE", help="A picture. Repeatable.")
+@click.option("--audio", "sounds", multiple=True, metavar="FILE", help="A sound. Repeatable.")
+@shared.json_option
 @shared.generation_options
+@replies.thinking_option
+@replies.constraint_options
 @shared.model_options
 @shared.cache_options
 @shared.llm_options
 @shared.adapter_options
 def run(
-    prompt: str,
+    prompt: str | None,
     source: str | None,
+    file: BinaryIO | None,
+    encoding: str,
     complete: bool,
+    system: str | None,
+    images: tuple[str, ...],
+    sounds: tuple[str, ...],
+    as_json: bool,
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
     adapters: Keywords,
 ) -> None:
-    """Stream the answer to a prompt."""
+    """Stream the answer to a prompt.
+
+    Without PROMPT, it is read from stdin. With both PROMPT and --input, the file follows it.
+    """
+    from pyllama.tasks.reply_json import reply_json
+
+    if complete:
+        thinking = options.get("thinking")
+        replies.refuse_with_complete(system=system, image=images, audio=sounds, thinking=thinking)
+    text = inputs.one_text(prompt, file, encoding, "a prompt")
+    if not text and prompt != "":
+        raise click.UsageError("There is no prompt: the input is empty.")
+    media = [*map(pl.Image, images), *map(pl.Audio, sounds)]
+    messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": [*media, text] if media else text})
+
     with models.open_llm(source, parallel=1, **settings, **llm_settings) as llm:
-        start = llm.stream_complete if complete else llm.stream_chat
-        stream = start(prompt, adapters=models.open_adapters(llm.model, adapters), **options)
-        for chunk in stream:
-            terminal.show(chunk.text, end="")
-        terminal.show()
-        if (reply := stream.result()).finish_reason == "length":
-            limit = "--max-tokens" if len(reply.tokens) == options.get("max_tokens") else "--n-ctx"
-            terminal.complain(f"the answer was cut off by {limit}")
+        options["adapters"] = models.open_adapters(llm.model, adapters)
+        if complete:
+            stream = llm.stream_complete(text, **options)
+        else:
+            stream = llm.stream_chat(messages, **options)
+        if as_json:
+            terminal.show_json(reply_json(stream.result()))
+        else:
+            replies.show_stream(stream)
+        replies.warn_if_cut_off(stream.result(), options)

@@ -3,10 +3,14 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
+
+import click
 
 # C0 but for tab and line feed, DEL, C1, and the bidirectional overrides and isolates. Without
 # these a sequence is plain text, so it does not matter where a stream cuts one.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_WIDEST_NAME = 48
 
 
 def printable(text: str) -> str:
@@ -14,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return " ".join(printable(text.replace("\r", " ")).split())
+    return " ".join(printable(text).split())
 
 
 def show(text: str = "", *, end: str = "\n") -> None:
@@ -28,9 +32,21 @@ def show_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
+def show_table(rows: Iterable[tuple[str, object]]) -> None:
+    cells = [(one_line(name), one_line(str(value))) for name, value in rows]
+    width = max((len(name) for name, _ in cells), default=0)
+    for name, value in cells:
+        show(f"{name:<{min(width, _WIDEST_NAME)}}  {value}")
+
+
 def note(text: str = "", *, end: str = "\n") -> None:
     """Anything but a result, on stderr."""
     print(printable(text), end=end, file=sys.stderr, flush=True)
+
+
+def aside(text: str, *, end: str = "\n") -> None:
+    """A note that is dim in a terminal."""
+    click.secho(printable(text) + end, nl=False, err=True, dim=True)
 
 
 def complain(problem: object) -> None:

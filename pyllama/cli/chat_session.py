@@ -1,0 +1,138 @@
+"""What the lines of a chat mean: messages, and commands that start with a slash."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import pyllama as pl
+from pyllama import _checks
+from pyllama.cli import replies, terminal
+from pyllama.cli.options import Keywords
+from pyllama.errors import InvalidArgumentError
+from pyllama.tasks import text_files
+from pyllama.tasks.reply_json import reply_json
+
+# A path or a comment at the start of a message is no command.
+_COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
+
+
+class Session:
+    def __init__(
+        self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
+    ) -> None:
+        self.is_over = False
+        self._llm, self._system, self._options, self._as_json = llm, system, options, as_json
+        self._start_anew()
+
+    def follow(self, script: BinaryIO) -> None:
+        for line in text_files.lines(script, "utf-8"):
+            self.take(line.text)
+            if self.is_over:
+                return
+
+    def take(self, line: str) -> None:
+        if not (match := _COMMAND.fullmatch(line)):
+            self._say(line)
+            return
+        name, file = match[1].lower(), match[2] or None
+        if (command := COMMANDS.get(name)) is None:
+            raise InvalidArgumentError(f"there is no command {name}: see /help")
+        if command.takes_file != (file is not None):
+            raise InvalidArgumentError(f"write it as: {command.usage(name)}")
+        command.act(self, *([] if file is None else [_unquoted(file)]))
+
+    def load(self, file: str) -> None:
+        self._talk = self._llm.load_conversation(
+            path := _checks.path("the file", file), overflow="drop_oldest", **self._options
+        )
+        self._file, self._attached = path.resolve(), []
+        messages = self._talk.messages
+        terminal.aside(f"Loaded {len(messages)} messages from {file}.")
+        for message in messages[-2:]:
+            terminal.aside(_excerpt(message))
+
+    def _say(self, text: str) -> None:
+        before = len(self._talk.messages)
+        attached, self._attached = self._attached, []  # one that is refused must not stay for good
+        with self._talk.stream([*attached, text] if attached else text) as turn:
+            if self._as_json:
+                terminal.show_json(reply_json(turn.result()))
+            else:
+                replies.show_stream(turn)
+            replies.warn_if_cut_off(turn.result(), self._options)
+        if (dropped := before + 2 - len(self._talk.messages)) > 0:
+            terminal.aside(f"The oldest {dropped} messages were dropped, to fit --n-ctx.")
+
+    def _save(self, file: str) -> None:
+        path = _checks.path("the file", file)
+        if path.exists() and path.resolve() != self._file:
+            raise InvalidArgumentError(f"{file} exists: /save! replaces it")
+        self._replace(file)
+
+    def _replace(self, file: str) -> None:
+        self._talk.save(path := _checks.path("the file", file))
+        self._file = path.resolve()
+        terminal.aside(f"Saved {len(self._talk.messages)} messages to {file}.")
+
+    def _attach_image(self, file: str) -> None:
+        self._attach(pl.Image(file))
+
+    def _attach_audio(self, file: str) -> None:
+        self._attach(pl.Audio(file))
+
+    def _attach(self, media: pl.Image | pl.Audio) -> None:
+        self._attached.append(media)
+        terminal.aside("It goes with your next message.")
+
+    def _clear(self) -> None:
+        self._start_anew()
+        terminal.aside("This is a new conversation.")
+
+    def _start_anew(self) -> None:
+        self._talk = self._llm.conversation(self._system, overflow="drop_oldest", **self._options)
+        self._file: Path | None = None
+        self._attached: list[pl.Image | pl.Audio] = []
+
+    def _help(self) -> None:
+        for name, command in COMMANDS.items():
+            terminal.note(f"{command.usage(name):<13}{command.help}")
+        terminal.note("Alt-Enter    Start a new line.\nCtrl-C       Stop the reply.")
+
+    def _exit(self) -> None:
+        self.is_over = True
+
+
+class Command(NamedTuple):
+    act: Callable[..., None]
+    takes_file: bool
+    help: str
+
+    def usage(self, name: str) -> str:
+        return f"{name} FILE" if self.takes_file else name
+
+
+COMMANDS = {
+    "/save": Command(Session._save, True, "Save the conversation."),
+    "/save!": Command(Session._replace, True, "Save it over another file."),
+    "/load": Command(Session.load, True, "Carry on a saved one."),
+    "/clear": Command(Session._clear, False, "Start a new one."),
+    "/image": Command(Session._attach_image, True, "Attach a picture to the next message."),
+    "/audio": Command(Session._attach_audio, True, "Attach a sound."),
+    "/help": Command(Session._help, False, "Show this list."),
+    "/exit": Command(Session._exit, False, "Leave, as Ctrl-D does."),
+}
+
+
+def _unquoted(file: str) -> str:
+    """A terminal puts quotes around a file that is dropped on it."""
+    return file[1:-1] if len(file) > 2 and file[0] == file[-1] and file[0] in "'\"" else file
+
+
+def _excerpt(message: dict[str, Any]) -> str:
+    content = message["content"] or ""
+    parts = content if isinstance(content, list) else [content]
+    return textwrap.shorten(f"{message['role']}: {' '.join(map(str, parts))}", 200)

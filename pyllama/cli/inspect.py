@@ -1,0 +1,79 @@
+"""`pyllama inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+import pyllama as pl
+from pyllama.cli import options as shared
+from pyllama.cli import terminal
+from pyllama.cli.options import Keywords
+
+_brief = reprlib.Repr()
+_brief.maxstring, _brief.maxlist = 72, 8
+
+
+@click.command()
+@click.argument("source")
+@click.option("--metadata", is_flag=True, help="Also list the file's keys, with long values cut.")
+@shared.json_option
+@shared.bundle(
+    "settings",
+    n_seq=click.option("--n-seq", type=int, metavar="N", help="Sequences of --n-ctx tokens each."),
+)
+@shared.model_options
+@shared.cache_options
+def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> None:
+    """Describe a model and the memory that it needs, without loading it."""
+    info = pl.inspect(source, progress=terminal.shows_progress(), **settings)
+    if as_json:
+        terminal.show_json(
+            {
+                "path": str(info.path),
+                "architecture": info.architecture,
+                "n_ctx_train": info.n_ctx_train,
+                "weight_bytes": info.weight_bytes,
+                "memory": _memory(info),
+                "metadata": {key: _finite(value) for key, value in info.metadata.items()},
+            }
+        )
+        return
+    terminal.show_table(_summary(info))
+    if metadata:
+        terminal.show()
+        terminal.show_table((key, _brief.repr(value)) for key, value in info.metadata.items())
+
+
+def _memory(info: pl.ModelInfo) -> dict[str, Any]:
+    return {**dataclasses.asdict(info.memory), "total": info.memory.total}
+
+
+def _summary(info: pl.ModelInfo) -> Iterator[tuple[str, object]]:
+    yield "File", info.path
+    if name := info.metadata.get("general.name"):
+        yield "Name", name
+    yield "Architecture", info.architecture
+    yield "Trained length", f"{info.n_ctx_train:,} tokens"
+    yield "Chat template", "yes" if "tokenizer.chat_template" in info.metadata else "no"
+    memory = info.memory
+    parts = {"weights": memory.weights, "cache": memory.cache, "compute": memory.compute}
+    yield "Memory", _size(memory.total)
+    yield from ((f"- {part}", _size(size)) for part, size in parts.items())
+    yield from ((f"- on {device}", _size(size)) for device, size in memory.by_device.items())
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,76 @@
+"""What `run`, `chat` and `batch` share: how a reply is asked for, and how it is shown."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+import click
+
+import pyllama as pl
+from pyllama.cli import inputs, terminal
+from pyllama.cli.options import Keywords, bundle
+
+system_option = click.option("--system", metavar="TEXT", help="A system message.")
+complete_option = click.option(
+    "--complete", is_flag=True, help="Continue the text, with no template."
+)
+
+thinking_option = bundle(
+    "options",
+    thinking=click.option(
+        "--thinking/--no-thinking", default=None, help="Whether a reasoning model reasons first."
+    ),
+)
+
+constraint_options = bundle(
+    "options",
+    schema=click.option(
+        "--schema",
+        type=inputs.FILE,
+        callback=inputs.json_file,
+        metavar="FILE",
+        help="Answer with JSON that fits this JSON Schema.",
+    ),
+    regex=click.option("--regex", metavar="PATTERN", help="Answer with a match."),
+    choices=click.option(
+        "--choice",
+        "choices",
+        multiple=True,
+        metavar="TEXT",
+        help="Answer with one of these. Repeatable.",
+    ),
+    grammar=click.option(
+        "--grammar",
+        type=inputs.FILE,
+        callback=inputs.text_file,
+        metavar="FILE",
+        help="Answer in this GBNF grammar.",
+    ),
+)
+
+
+def refuse_with_complete(**flags: object) -> None:
+    for name, value in flags.items():
+        if value not in (None, ()):
+            raise click.UsageError(f"--{name} needs a chat template, so not --complete.")
+
+
+def show_stream(chunks: Iterable[pl.Chunk]) -> None:
+    """The text goes to stdout. Reasoning is for someone who is watching, so it goes to stderr."""
+    is_watched, is_reasoning = sys.stderr.isatty(), False
+    for chunk in chunks:
+        if chunk.reasoning and is_watched:
+            is_reasoning = True
+            terminal.aside(chunk.reasoning, end="")
+        if chunk.text and is_reasoning:
+            is_reasoning = False
+            terminal.note()
+        terminal.show(chunk.text, end="")
+    terminal.show()
+
+
+def warn_if_cut_off(reply: pl.Reply, options: Keywords) -> None:
+    if reply.finish_reason == "length":
+        limit = "--max-tokens" if len(reply.tokens) == options.get("max_tokens") else "--n-ctx"
+        terminal.complain(f"the answer was cut off by {limit}")

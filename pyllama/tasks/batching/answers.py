@@ -1,0 +1,66 @@
+"""Turns lines into results, in order, with a bounded number under way."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.tasks.batching import requests
+from pyllama.tasks.batching.requests import Defaults
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.reply_json import reply_json
+from pyllama.tasks.stream import Stream
+from pyllama.tasks.text_files import Line
+
+# For each slot. A long reply holds back the results after it, and must not leave slots idle.
+_READ_AHEAD = 8
+
+
+@dataclass
+class _Pending:
+    line: Line
+    record: dict[str, Any] = field(default_factory=dict)
+    stream: Stream[Any] | None = None
+
+    def finish(self) -> tuple[Line, dict[str, Any]]:
+        if self.stream is not None:
+            with self.blaming_the_line():
+                self.record |= reply_json(self.stream.result())
+        return self.line, self.record
+
+    @contextmanager
+    def blaming_the_line(self) -> Iterator[None]:
+        """Other errors are the machine's, and must not be stored as this line's result."""
+        try:
+            yield
+        except (InvalidArgumentError, ContextFullError, UnsupportedError) as error:
+            place, problem = f"line {self.line.number}", str(error)
+            self.record["error"] = problem if problem.startswith(place) else f"{place}: {problem}"
+
+
+def answers(
+    llm: LLM, lines: Iterable[Line], defaults: Defaults, *, is_json: bool
+) -> Iterator[tuple[Line, dict[str, Any]]]:
+    """Each line with its result. That of a bad line has an `error`."""
+    window: deque[_Pending] = deque()
+    failure = None
+    try:
+        for line in lines:
+            window.append(pending := _Pending(line))
+            with pending.blaming_the_line():
+                fields = requests.parse(line.text, is_json=is_json)
+                if "id" in fields:
+                    pending.record["id"] = fields["id"]
+                if isinstance(fields.get("prompt"), str):
+                    pending.record["prompt"] = fields["prompt"]
+                pending.stream = requests.start(llm, fields, defaults)
+            if len(window) >= _READ_AHEAD * llm.parallel:
+                yield window.popleft().finish()
+    except InvalidArgumentError as error:  # the rest cannot be read, but what came before counts
+        failure = error
+    while window:
+        yield window.popleft().finish()
+    if failure:
+        raise failure

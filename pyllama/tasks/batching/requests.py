@@ -1,0 +1,80 @@
+"""What a line of a batch asks for."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama import _checks
+from pyllama.chat.options import ChatOptions
+from pyllama.chat.schemas import schema_of
+from pyllama.errors import InvalidArgumentError
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.stream import Stream
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What holds for every line. A line's own options win."""
+
+    complete: bool
+    system: str | None
+    options: Mapping[str, Any]
+
+    def check(self) -> None:
+        """Now, or every line would take the blame."""
+        options = dict(self.options)
+        if (schema := options.pop("schema", None)) is not None:
+            schema_of("schema", schema)
+        _checks.checked(options, ChatOptions)
+
+
+def parse(text: str, *, is_json: bool) -> dict[str, Any]:
+    if not is_json:
+        return {"prompt": text}
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InvalidArgumentError(f"not valid JSON at column {error.colno}: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise InvalidArgumentError("its JSON is nested too deep, or has a huge number") from None
+    if isinstance(value, str):
+        return {"prompt": value}
+    fields: dict[str, Any] = _checks.instance("each line", value, dict, "an object or a string")
+    if not isinstance(fields.get("id"), str | int | None):
+        raise _checks.invalid("id", "a string or an integer", fields["id"])
+    return fields
+
+
+def start(llm: LLM, fields: Mapping[str, Any], defaults: Defaults) -> Stream[Any]:
+    own = {name: value for name, value in fields.items() if value is not None and name != "id"}
+    prompt, messages = own.pop("prompt", None), own.pop("messages", None)
+    if (prompt is None) == (messages is None):
+        raise InvalidArgumentError(
+            f"it needs one of 'prompt' and 'messages', and has {', '.join(fields) or 'nothing'}"
+        )
+    if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always strings
+        own["logit_bias"] = {_token(key): bias for key, bias in biases.items()}
+    options = {**defaults.options, **own}
+    try:
+        if defaults.complete:
+            if prompt is None:
+                raise InvalidArgumentError("a completion needs 'prompt', not 'messages'")
+            return llm.stream_complete(prompt, **options)
+        return llm.stream_chat(_messages(prompt, messages, defaults.system), **options)
+    except TypeError as error:  # an unknown field
+        raise InvalidArgumentError(str(error)) from None
+
+
+def _token(key: str) -> int | str:
+    return int(key) if key.isdecimal() and len(key) < 10 else key
+
+
+def _messages(prompt: Any, messages: Any, system: str | None) -> list[Any]:
+    if messages is None:
+        messages = [{"role": "user", "content": _checks.text("prompt", prompt)}]
+    messages = _checks.items("messages", messages, "a list of messages")
+    roles = [message.get("role") for message in messages if isinstance(message, dict)]
+    if system is None or not messages or roles[:1] in (["system"], ["developer"]):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

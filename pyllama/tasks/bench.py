@@ -1,0 +1,171 @@
+"""Measures how fast a model reads and generates, as llama.cpp's batched-bench does."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from pyllama import _checks
+from pyllama._progress import Progress, reporting
+from pyllama.core import context_params, threads
+from pyllama.core.batch import Batch
+from pyllama.core.context import Context
+from pyllama.core.options import ModelOptions
+from pyllama.core.stepper import has_encoder
+from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.sources import Source
+from pyllama.sources.model import Model
+from pyllama.tasks.encoding.kinds import wrong_kind
+from pyllama.tasks.setup import LLMOptions, open_model
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_OWN_KEYWORDS = ("prompt_tokens", "generated_tokens", "parallel", "repeats", "n_ctx", "progress")
+_WARM_UP_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Token counts are for each sequence. Times are medians, and speeds are of all sequences."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    parallel: int
+    repeats: int
+    prompt_seconds: float
+    generation_seconds: float
+    cache_tokens: int
+    n_batch: int
+    n_ubatch: int
+    threads: int
+    threads_batch: int
+    flash_attention: bool | Literal["auto"]
+    gpu_layers: int | Literal["auto", "all"]
+    devices: tuple[str, ...]
+
+    @property
+    def total_tokens(self) -> int:
+        return self.parallel * (self.prompt_tokens + self.generated_tokens)
+
+    @property
+    def seconds(self) -> float:
+        return self.prompt_seconds + self.generation_seconds
+
+    @property
+    def prompt_speed(self) -> float:
+        """In tokens a second, like the other speeds."""
+        return _speed(self.parallel * self.prompt_tokens, self.prompt_seconds)
+
+    @property
+    def generation_speed(self) -> float:
+        return _speed(self.parallel * self.generated_tokens, self.generation_seconds)
+
+    @property
+    def speed(self) -> float:
+        return _speed(self.total_tokens, self.seconds)
+
+
+def bench(
+    source: Source | Model,
+    *,
+    prompt_tokens: int = 512,
+    generated_tokens: int = 128,
+    parallel: int = 1,
+    repeats: int = 3,
+    n_ctx: int | None = None,
+    progress: Progress = False,
+    **settings: Unpack[LLMOptions],
+) -> Benchmark:
+    """Time `parallel` sequences that each read a prompt of their own, and then generate together.
+
+    The tokens are random, so nothing is sampled, drafted or cached.
+    """
+    _checks.checked(settings, LLMOptions, beside=_OWN_KEYWORDS)
+    prompt_tokens = _checks.integer("prompt_tokens", prompt_tokens)
+    generated_tokens = _checks.integer("generated_tokens", generated_tokens)
+    parallel = _checks.integer("parallel", parallel, 1, context_params.MAX_SEQUENCES)
+    repeats = _checks.integer("repeats", repeats, 1)
+    if not (length := prompt_tokens + generated_tokens):
+        raise InvalidArgumentError("prompt_tokens and generated_tokens cannot both be 0")
+    n_ctx = length if n_ctx is None else _checks.integer("n_ctx", n_ctx, length)
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    loading = {name: given.pop(name) for name in ModelOptions.__annotations__ if name in given}
+
+    with ExitStack() as owned:
+        model = open_model(source, loading, progress, owned)
+        given.setdefault("swa_full", False)  # as LLM does
+        context = owned.enter_context(Context(model, n_ctx=n_ctx, n_seq=parallel, **given))
+        _require_decoder(context)
+        report = owned.enter_context(reporting(progress, "Measuring"))
+        _measure(context, min(prompt_tokens, _WARM_UP_TOKENS), min(generated_tokens, 1))
+        times = []
+        for repeat in range(repeats):
+            times.append(_measure(context, prompt_tokens, generated_tokens))
+            report((repeat + 1) / repeats)
+        reading, generating = map(statistics.median, zip(*times, strict=True))
+        return Benchmark(
+            prompt_tokens,
+            generated_tokens,
+            parallel,
+            repeats,
+            prompt_seconds=reading,
+            generation_seconds=generating,
+            cache_tokens=context.cache_tokens,
+            n_batch=context.n_batch,
+            n_ubatch=context.n_ubatch,
+            threads=context.threads,
+            threads_batch=threads.count(given.get("threads_batch", context.threads)),
+            flash_attention=given.get("flash_attention", "auto"),
+            gpu_layers=model._settings.get("gpu_layers", "auto"),
+            devices=tuple(device.name for device in model.devices),
+        )
+
+
+def _require_decoder(context: Context) -> None:
+    if not context._gives_logits or context._needs_one_pass:
+        raise wrong_kind(context.model, "bench needs a model that predicts the next token")
+    if has_encoder(context.model):
+        raise UnsupportedError("bench cannot measure an encoder-decoder model")
+
+
+def _measure(context: Context, prompt_tokens: int, generated_tokens: int) -> tuple[float, float]:
+    context.memory.clear()
+    sequences, vocabulary = range(context.n_seq), range(len(context.model.vocab))
+    choose = random.Random(0).choices
+    with Batch(context) as batch:
+
+        def read(count: int, *, is_last: bool) -> None:
+            batch.clear()
+            for seq in sequences:
+                batch.add(choose(vocabulary, k=count), seq, "last" if is_last else "none")
+            context.decode(batch)
+            if is_last:
+                context.logits(-1)  # waits for a device that works in the background
+
+        def read_prompts() -> None:
+            step = context.n_batch // context.n_seq
+            for start, end in itertools.pairwise([*range(0, prompt_tokens, step), prompt_tokens]):
+                read(end - start, is_last=end == prompt_tokens)
+
+        def generate() -> None:
+            for _ in range(generated_tokens):
+                read(1, is_last=True)
+
+        return _timed(read_prompts), _timed(generate)
+
+
+def _timed(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _speed(tokens: int, seconds: float) -> float:
+    return tokens / seconds if tokens else 0.0
