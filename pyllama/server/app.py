@@ -1,0 +1,128 @@
+"""Puts the application together."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+import pyllama
+from pyllama import _checks
+from pyllama.errors import InvalidArgumentError
+from pyllama.server import access
+from pyllama.server.errors import ErrorBody, Refusal, refusal_for
+from pyllama.server.fields import Json
+from pyllama.server.metrics import Measured, Metrics
+from pyllama.server.queues import Queue
+from pyllama.server.routes import POSTS, Lookups, endpoint
+from pyllama.server.service import Served, Service
+from pyllama.tasks.embedder import Embedder
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.reranker import Reranker
+
+_COMPONENT = "#/components/schemas/{model}"
+
+
+def create_app(
+    llm: LLM | None = None,
+    *,
+    embedder: Embedder | None = None,
+    reranker: Reranker | None = None,
+    llm_name: str | None = None,
+    embedder_name: str | None = None,
+    reranker_name: str | None = None,
+    api_key: str | None = None,
+    allow_origins: str | Iterable[str] = (),
+    allow_hosts: str | Iterable[str] = (),
+    max_queue: int = 64,
+    max_body_bytes: int = 32 * 2**20,
+) -> FastAPI:
+    """An application to run or to mount. It borrows the models, and never closes them."""
+    max_queue = _checks.integer("max_queue", max_queue)
+    max_body_bytes = _checks.integer("max_body_bytes", max_body_bytes, 1, sys.maxsize)
+    origins, hosts = access.checked_origins(allow_origins), access.checked_hosts(allow_hosts)
+    key = None if api_key is None else access.checked_key(api_key)
+    models = [
+        *_served("llm", LLM, llm, llm_name, max_queue),
+        *_served("embedder", Embedder, embedder, embedder_name, max_queue),
+        *_served("reranker", Reranker, reranker, reranker_name, max_queue),
+    ]
+    if not models:
+        raise InvalidArgumentError("there is nothing to serve: pass llm, embedder or reranker")
+    if embedder is not None and embedder.pooling == "none":
+        raise InvalidArgumentError("the embedder must pool, since a text gets one vector")
+    service = Service(models, Metrics(llm), max_body_bytes, max_queue)
+
+    app = _App(
+        title="pyllama",
+        version=pyllama.__version__,
+        docs_url=None,  # those pages run scripts from another site
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
+        exception_handlers={Refusal: _refuse, HTTPException: _refuse},
+    )
+    _add_routes(app, service, key)
+    # The last to be added is the first to see a request.
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    app.add_middleware(access.OwnOriginOnly, origins=origins, hosts=hosts)
+    paths = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(Measured, metrics=service.metrics, routes=paths)
+    return app
+
+
+def _served(
+    role: str, kind: type[Any], task: Any, name: str | None, max_queue: int
+) -> list[Served[Any]]:
+    if task is None:
+        return []
+    _checks.instance(role, task, kind, f"a pyllama.{kind.__name__}")
+    name = _checks.text(f"{role}_name", task.model.path.stem if name is None else name)
+    return [Served(name, task, Queue(getattr(task, "parallel", 1) + max_queue))]
+
+
+def _add_routes(app: FastAPI, service: Service, key: str | None) -> None:
+    keyed = [] if key is None else [Depends(access.key_check(key))]
+    lookups = Lookups(service)
+    app.get("/health")(lookups.health)
+    for path, post in POSTS.items():
+        schema = {"$ref": _COMPONENT.format(model=post.body.__name__)}
+        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        streams: Json = {"text/event-stream": {}} if "stream" in post.body.model_fields else {}
+        app.post(
+            path,
+            name=post.handler.__name__,
+            description=post.handler.__doc__,
+            dependencies=keyed,
+            responses={200: {"content": streams}},
+            openapi_extra={"requestBody": body},
+        )(endpoint(service, post))
+    app.get("/v1/models", dependencies=keyed)(lookups.models)
+    app.get("/v1/models/{name:path}", dependencies=keyed)(lookups.model)
+    app.get("/metrics", dependencies=keyed, response_class=PlainTextResponse)(lookups.metrics)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return refusal_for(error).response()
+
+
+class _App(FastAPI):
+    def openapi(self) -> Json:
+        """With the bodies, which FastAPI does not see."""
+        document = super().openapi()
+        _, bodies = models_json_schema(
+            [(post.body, "validation") for post in POSTS.values()], ref_template=_COMPONENT
+        )
+        document["components"]["schemas"] |= bodies["$defs"]
+        return document

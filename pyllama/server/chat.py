@@ -1,0 +1,91 @@
+"""/v1/chat/completions."""
+
+import functools
+from typing import Any
+
+from pyllama.chat.parsing import ToolCallDelta
+from pyllama.core.vocab import Vocab
+from pyllama.server.exchange import Answer
+from pyllama.server.fields import ChatRequest, Json
+from pyllama.server.generation import LEAST_LOGPROB, Generation
+from pyllama.server.options import chat_options, seed_of
+from pyllama.server.service import Visit
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.results import Chunk, Logprob, Reply
+
+# Clients send a reply back with what they, or OpenAI, added to it.
+_NOT_FOR_THE_MODEL = ("parsed", "annotations")
+
+
+async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
+    """Answer a conversation."""
+    visit.places.hold(request.n)
+    llm = visit.model.task
+    start = await visit.scan(lambda: _starter(llm, request))
+    starts = [functools.partial(start, seed=seed_of(request, index)) for index in range(request.n)]
+    choices = [_ChatChoice(index, llm.model.vocab) for index in range(request.n)]
+    return await Generation(visit, request, starts, choices).answer()
+
+
+def _starter(llm: LLM, request: ChatRequest) -> functools.partial[Any]:
+    messages = [
+        {key: value for key, value in message.items() if key not in _NOT_FOR_THE_MODEL}
+        for message in request.messages
+    ]
+    return functools.partial(llm.stream_chat, messages, **chat_options(request))
+
+
+class _ChatChoice:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, index: int, vocab: Vocab) -> None:
+        self._index = index
+        self._vocab = vocab
+
+    def whole(self, reply: Reply[Any]) -> Json:
+        message: Json = {**reply.message, "refusal": None}
+        for spelled, call in zip(message.get("tool_calls", ()), reply.tool_calls, strict=True):
+            spelled["function"]["arguments"] = call.raw_arguments  # even if it was cut short
+        return self._choice("message", message, reply.logprobs, reply.finish_reason)
+
+    def opening(self) -> Json:
+        return self._choice("delta", {"role": "assistant", "content": ""})
+
+    def more(self, chunk: Chunk) -> Json:
+        delta: Json = {"content": chunk.text} if chunk.text else {}
+        if chunk.reasoning:
+            delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            delta["tool_calls"] = [_call_delta(call) for call in chunk.tool_calls]
+        return self._choice("delta", delta, chunk.logprobs)
+
+    def closing(self, reply: Reply[Any]) -> Json:
+        return self._choice("delta", {}, reason=reply.finish_reason)
+
+    def _choice(
+        self, key: str, part: Json, logprobs: list[Logprob] | None = None, reason: str | None = None
+    ) -> Json:
+        odds = None if logprobs is None else self._logprobs(logprobs)
+        return {"index": self._index, key: part, "logprobs": odds, "finish_reason": reason}
+
+    def _logprobs(self, logprobs: list[Logprob]) -> Json:
+        content = [
+            self._token(entry.token, entry.logprob)
+            | {"top_logprobs": [self._token(*pair) for pair in entry.top]}
+            for entry in logprobs
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        data = self._vocab.piece(token, special=True)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
+
+
+def _call_delta(call: ToolCallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}

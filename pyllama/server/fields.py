@@ -1,0 +1,223 @@
+"""What each request may hold. These lists are all that a client can pass on to the library."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator, with_config
+from typing_extensions import NotRequired, TypedDict
+
+from pyllama import _checks
+from pyllama.server.errors import unsupported
+
+T = TypeVar("T")
+Json = dict[str, Any]
+List = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items are a million errors
+
+MAX_CHOICES = 128
+MAX_TEXTS = 2048
+MAX_TOP_LOGPROBS = 20
+MAX_TOKENIZED = 2**22
+
+
+class Fields(BaseModel):
+    """A null is the same as a field that is left out."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """Fields of OpenAI's that have no bearing on the answer."""
+    refused: ClassVar[dict[str, str]] = {}
+    """Those that have, each with what to do instead."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name in given.keys() - known:
+            if name in cls.refused:
+                raise unsupported(name, cls.refused[name])
+            try:
+                _checks.reject_unknown([name[:100]], known)
+            except TypeError as error:
+                raise ValueError(str(error).replace("option", "field", 1)) from None
+        return given
+
+
+class ModelRequest(Fields):
+    ignored: ClassVar[tuple[str, ...]] = ("user",)
+
+    model: str | None = None
+
+
+class Options(Fields):
+    """Passed on as they are. docs/sampling.md and docs/constraints.md say what each does."""
+
+    max_tokens: int | None = Field(None, ge=0)
+    stop: str | List[str] | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    # The rest are not OpenAI's.
+    ignore_eos: bool | None = None
+    cache: bool | None = None
+    regex: str | None = None
+    choices: List[str] | None = None
+    grammar: str | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    repeat_penalty: float | None = None
+    penalty_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    dry_sequence_breakers: List[str] | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    adaptive_target: float | None = None
+    adaptive_decay: float | None = None
+
+
+class StreamOptions(Fields):
+    ignored = ("include_obfuscation",)
+
+    include_usage: bool = False
+
+
+class NamedSchema(Fields):
+    ignored = ("name", "description", "strict")
+
+    document: Json | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class GenerationRequest(ModelRequest, Options):
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    logit_bias: Json | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+@with_config(ConfigDict(strict=True, extra="allow"))
+class Message(TypedDict):
+    """docs/chat.md has its other fields."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: NotRequired[str | List[Json] | None]
+
+
+class Function(Fields):
+    ignored = ("strict",)
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: List[Tool]
+
+
+class AllowedToolChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class ChatRequest(GenerationRequest):
+    ignored = (
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+    )
+    refused: ClassVar[dict[str, str]] = {
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "answers are text",
+        "moderation": "there is no moderation model",
+        "web_search_options": "this server fetches nothing",
+    }
+
+    messages: List[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: List[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    modalities: List[Literal["text"]] = ["text"]
+    verbosity: Literal["medium"] = "medium"
+    # The rest are not OpenAI's.
+    thinking: bool | int | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | List[str] | List[int] | List[List[int]]
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    best_of: int = 1
+    suffix: str = ""
+
+
+class EmbeddingRequest(ModelRequest):
+    input: str | List[str] | List[int] | List[List[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    # The rest are not OpenAI's.
+    input_type: Literal["query", "document"] | None = None
+    truncate: bool = False
+
+
+class Document(Fields):
+    text: str
+
+
+class RerankRequest(ModelRequest):
+    query: str
+    documents: List[str | Document] = Field(max_length=MAX_TEXTS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    truncate: bool = False
+
+
+class TokenizeRequest(ModelRequest):
+    content: str = Field(max_length=MAX_TOKENIZED)
+    add_special: bool = False
+    parse_special: bool = False
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: List[int]

@@ -1,0 +1,31 @@
+"""Bounds the work that is under way or waiting. Only the event loop's thread uses this."""
+
+from dataclasses import dataclass
+
+from pyllama.server.errors import Refusal
+
+
+@dataclass
+class Queue:
+    capacity: int
+    held: int = 0
+
+
+class Places:
+    """One request's share of a queue. It needs one free place, so that no `n` is too many for good."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._count = 0
+
+    def hold(self, count: int) -> None:
+        self.release()
+        if self._queue.held >= self._queue.capacity:
+            message = f"the server is busy: it takes {self._queue.capacity} requests at a time"
+            raise Refusal(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+        self._queue.held += count
+        self._count = count
+
+    def release(self) -> None:
+        self._queue.held -= self._count
+        self._count = 0

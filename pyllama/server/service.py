@@ -1,0 +1,78 @@
+"""What the routes share: the models with their names and queues, the metrics and some threads."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pyllama.server.errors import Refusal, invalid
+from pyllama.server.metrics import Metrics
+from pyllama.server.queues import Places, Queue
+from pyllama.tasks.embedder import Embedder
+from pyllama.tasks.llm import LLM
+from pyllama.tasks.reranker import Reranker
+
+T = TypeVar("T")
+Task = TypeVar("Task", bound=LLM | Embedder | Reranker, covariant=True)
+
+_THREADS = 2  # few, since each may be decoding an image
+_FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker"}
+
+
+@dataclass(frozen=True)
+class Served(Generic[Task]):
+    name: str
+    task: Task
+    queue: Queue
+
+
+class Service:
+    def __init__(
+        self,
+        models: list[Served[LLM | Embedder | Reranker]],
+        metrics: Metrics,
+        max_body_bytes: int,
+        max_queue: int,
+    ) -> None:
+        self.models = models
+        self.metrics = metrics
+        self.max_body_bytes = max_body_bytes
+        self.tokenizing = Queue(_THREADS + max_queue)
+        self.started = int(time.time())
+        # Not the loop's own, which are the application's and may be busy for long.
+        self._threads = ThreadPoolExecutor(_THREADS, "pyllama-server")
+
+    async def off_loop(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function)
+
+    def named(self, name: str | None) -> Served[LLM | Embedder | Reranker] | None:
+        return next((model for model in self.models if model.name == name), None)
+
+    def of_kind(self, kind: type[Task]) -> Served[Task]:
+        for model in self.models:
+            if isinstance(model.task, kind):
+                return Served(model.name, model.task, model.queue)
+        message = f"this server has no {kind.__name__}: start it with {_FLAGS[kind]}"
+        raise Refusal(404, message, code="model_not_found")
+
+    def require_answerable(self, asked: str | None, model: Served[Task]) -> None:
+        """Clients insist on a name, and often on one of OpenAI's. Only a mix-up is refused."""
+        if asked != model.name and self.named(asked):
+            raise invalid("model", f"{asked!r} does not answer this route: {model.name!r} does")
+
+
+@dataclass(frozen=True)
+class Visit(Generic[Task]):
+    """What a handler has besides the request's fields."""
+
+    service: Service
+    model: Served[Task]
+    places: Places
+    is_small: bool
+    """Whether a pass over the request is too short to be worth a thread."""
+
+    async def scan(self, function: Callable[[], T]) -> T:
+        """Do what takes time in proportion to the request's size."""
+        return function() if self.is_small else await self.service.off_loop(function)
