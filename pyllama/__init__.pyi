@@ -1,10 +1,13 @@
 # The public names. __init__.py reads this file, and imports each on first use.
 from . import capi as capi
+from . import compat as compat
 from . import samplers as samplers
 from .chat.options import ChatOptions as ChatOptions
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt
 from .chat.prompt import Raw as Raw
+from .chat.prompt import ReplyFormat as ReplyFormat
+from .chat.templates import TemplateInfo as TemplateInfo
 from .core.adapters import Adapter as Adapter
 from .core.adapters import ControlVector as ControlVector
 from .core.batch import Batch as Batch
@@ -14,6 +17,7 @@ from .core.devices import devices as devices
 from .core.media import Audio as Audio
 from .core.media import Image as Image
 from .core.memory import Memory as Memory
+from .core.projector import Modalities as Modalities
 from .core.sampler import Sampler as Sampler
 from .core.state import State as State
 from .core.vocab import Vocab as Vocab
@@ -33,6 +37,8 @@ from .sources import quantize as quantize
 from .sources.model import Model as Model
 from .sources.model import ModelInfo as ModelInfo
 from .sources.model import inspect as inspect
+from .tasks.bench import Benchmark as Benchmark
+from .tasks.bench import bench as bench
 from .tasks.classifier import Classifier as Classifier
 from .tasks.conversation import Conversation as Conversation
 from .tasks.embedder import Embedder as Embedder
@@ -43,10 +49,12 @@ from .tasks.results import Chunk as Chunk
 from .tasks.results import Logprob as Logprob
 from .tasks.results import Reply as Reply
 from .tasks.results import Score as Score
-from .tasks.results import Status as Status
 from .tasks.results import Timings as Timings
 from .tasks.results import ToolCall as ToolCall
 from .tasks.results import Usage as Usage
+from .tasks.status import RequestStatus as RequestStatus
+from .tasks.status import Status as Status
+from .tasks.status import StatusStream as StatusStream
 from .tasks.stream import Stream as Stream
 from .tasks.turn import Turn as Turn
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyllama.chat.parsing import Parser
-from pyllama.chat.prompt import Encoder
+from pyllama.chat.prompt import Encoder, opens_reasoning
 from pyllama.chat.templates import Template
 from pyllama.core.template import Inputs, Rendering
 from pyllama.core.vocab import Vocab
@@ -22,18 +22,24 @@ _LONGEST_OPENING = 160
 
 class Markup:
     def __init__(
-        self, template: Template, encoder: Encoder, vocab: Vocab, inputs: Inputs, syntax: Rendering
+        self,
+        template: Template,
+        encoder: Encoder,
+        vocab: Vocab,
+        inputs: Inputs,
+        syntax: Rendering,
+        last_thought: str = "",
     ) -> None:
+        """`last_thought` is written before the end of reasoning that has used up its budget."""
         self._template = template
         self._encoder = encoder
         self._vocab = vocab
         self._inputs = inputs
         self._syntax = syntax
-        self._begun = begun = syntax.generation_prompt
-        self._start, self._ends = start, ends = syntax.reasoning_start, syntax.reasoning_ends
-        self._is_open = bool(start and ends) and all(
-            begun.rfind(start) > begun.rfind(e) for e in ends
-        )
+        self._begun = syntax.generation_prompt
+        self._start, self._ends = syntax.reasoning_start, syntax.reasoning_ends
+        self._is_open = opens_reasoning(syntax)
+        self._last_thought = last_thought
 
     def frame(self, *, to_answer: bool) -> Frame:
         """Unless it leads `to_answer`, it stops where an answer and a tool call would part."""
@@ -46,7 +52,9 @@ class Markup:
             ends=[end.encode() for end in self._ends],
             is_open=self._is_open,
             opening=encode("" if self._is_open else opening.rstrip()),
-            closing=encode(self._ends[0]) if self._ends else [],
+            closing=self._encoder.spell(self._last_thought) + encode(self._ends[0])
+            if self._ends
+            else [],
             bridge=encode(bridge if bridge.strip() else ""),
             direct=encode(direct if direct.strip() else ""),
             blanks=[tokens[0] for tokens in map(encode, _BLANKS) if len(tokens) == 1],

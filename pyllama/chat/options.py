@@ -1,11 +1,13 @@
 """The options of a chat, and the template's inputs that they describe."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Annotated, Any, TypedDict
 
 from pyllama import _checks
 from pyllama._checks import boolean
 from pyllama.chat.messages import Message
+from pyllama.chat.templates import TemplateLike, source_of
 from pyllama.chat.tools import Tool, ToolLike, tool_list
 from pyllama.core.template import Inputs
 from pyllama.errors import InvalidArgumentError
@@ -15,7 +17,7 @@ _MODES = ("auto", "none", "required")
 _SET_BY_OPTIONS = {
     "messages": "messages",
     "tools": "tools=",
-    "add_generation_prompt": "continue_final_message=",
+    "add_generation_prompt": "add_generation_prompt=",
 }
 
 
@@ -38,6 +40,14 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
     return variables
 
 
+def _template(name: str, value: Any) -> str:
+    return source_of(value)
+
+
+def _moment(name: str, value: Any) -> datetime:
+    return _checks.instance(name, value, datetime, "a datetime")
+
+
 class RenderOptions(TypedDict, total=False):
     """docs/chat.md says what each does."""
 
@@ -47,10 +57,14 @@ class RenderOptions(TypedDict, total=False):
     thinking: Annotated[bool | int | None, _thinking]
     template_variables: Annotated[Mapping[str, Any] | None, _variables]
     continue_final_message: Annotated[bool, boolean]
+    add_generation_prompt: Annotated[bool, boolean]
+    template: Annotated[TemplateLike | None, _template]
+    now: Annotated[datetime | None, _moment]
 
 
 class ChatOptions(GenerationOptions, RenderOptions, total=False):
-    pass
+    thinking_message: Annotated[str | None, _checks.text]
+    split_reasoning: Annotated[bool | None, boolean]
 
 
 def reasoning_budget(options: Mapping[str, Any]) -> int | None:
@@ -69,6 +83,8 @@ def inputs_for(
     continues = options.get("continue_final_message", False)
     if continues and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
         raise InvalidArgumentError("continue_final_message needs the assistant's text to come last")
+    if continues and options.get("add_generation_prompt"):
+        raise InvalidArgumentError("continue_final_message leaves no place for a generation prompt")
     offered = tools.values() if choice in _MODES else [tools[choice]]
     return Inputs(
         messages,
@@ -78,4 +94,6 @@ def inputs_for(
         thinking=reasoning_budget(options) != 0,
         continues=continues,
         variables=options.get("template_variables", {}),
+        opens_reply=continues or options.get("add_generation_prompt", True),
+        now=options.get("now"),
     )

@@ -51,8 +51,11 @@ class Delta(NamedTuple):
 class Parser:
     """Upstream's parser reads all the output each time, so the caller chooses when to `advance`."""
 
-    def __init__(self, syntax: Rendering, *, continues: bool) -> None:
+    def __init__(
+        self, syntax: Rendering, *, continues: bool, splits_reasoning: bool = True
+    ) -> None:
         self._syntax = syntax
+        self._splits_reasoning = splits_reasoning
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._output = bytearray()
         self._ids_by_byte = array("i")
@@ -79,6 +82,7 @@ class Parser:
     def advance(self) -> Delta:
         """What is new. A reading that takes something back is passed over, as more may mend it."""
         parts = self._parse(partial=True)
+        parts = parts and self._as_shown(parts)
         return self._move_to(parts) if parts and _extends(parts, self.parts) else Delta()
 
     def finish(self, *, cut_short: bool) -> Delta:
@@ -88,7 +92,15 @@ class Parser:
             parts = self._salvage(cut_short)
         elif cut_short:
             parts = self._without_an_opening(parts)
-        return self._move_to(parts)
+        return self._move_to(self._as_shown(parts))
+
+    def _as_shown(self, parts: Parts) -> Parts:
+        """Reasoning that is not split off stays as it was written, with its markup."""
+        if self._splits_reasoning or not parts.reasoning:
+            return parts
+        output = self._output.decode()
+        ends = (output.find(end) + len(end) for end in self._syntax.reasoning_ends if end in output)
+        return Parts(output[: min(ends, default=None)] + parts.text, "", parts.calls)
 
     def _write(self, text: bytes) -> None:
         if text:

@@ -6,7 +6,9 @@ from functools import cached_property
 
 from pyllama import _checks
 from pyllama.chat.markers import Markers
+from pyllama.core.media import Media
 from pyllama.core.projector import Span
+from pyllama.core.template import Rendering
 from pyllama.core.vocab import Vocab
 from pyllama.errors import ContextFullError, InvalidArgumentError
 
@@ -21,6 +23,23 @@ class Raw(str):
 
 
 @dataclass(frozen=True)
+class ReplyFormat:
+    """How a template expects the reply to be written."""
+
+    opening: str
+    """The end of the prompt, with which the assistant's turn begins."""
+    reasoning_start: str
+    reasoning_ends: list[str]
+    reasoning_is_open: bool
+    markers: list[str]
+    stops: list[str]
+    grammar: str
+    """GBNF for tool calls."""
+    grammar_triggers: list[int | str]
+    """The token ids and ECMAScript patterns that the grammar waits for, if it is lazy."""
+
+
+@dataclass(frozen=True)
 class Prompt:
     """Rendered messages. `tokens` is what the model reads: media have negative ones."""
 
@@ -28,9 +47,39 @@ class Prompt:
     tokens: list[int]
     _spans: Sequence[Span] = field(default=(), repr=False, compare=False)
     _projector: object = field(default=None, repr=False, compare=False)
+    _syntax: Rendering | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def media(self) -> list[range]:
+        """Where the embeddings of each image, tile or stretch of audio stand among the tokens."""
+        return [range(span.start, span.stop) for span in self._spans]
+
+    @property
+    def reply_format(self) -> ReplyFormat | None:
+        """None unless a template has opened a reply."""
+        if (syntax := self._syntax) is None:
+            return None
+        return ReplyFormat(
+            syntax.generation_prompt,
+            syntax.reasoning_start,
+            syntax.reasoning_ends,
+            opens_reasoning(syntax),
+            syntax.markup,
+            syntax.stops,
+            syntax.grammar,
+            [*syntax.trigger_tokens, *syntax.trigger_patterns],
+        )
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_syntax": None}  # a native object
 
 
-PromptLike = str | Prompt | Iterable[int]
+PromptLike = str | Prompt | Iterable[int] | Sequence[str | Media]
+
+
+def opens_reasoning(syntax: Rendering) -> bool:
+    begun, start, ends = syntax.generation_prompt, syntax.reasoning_start, syntax.reasoning_ends
+    return bool(start and ends) and all(begun.rfind(start) > begun.rfind(end) for end in ends)
 
 
 class Encoder:
@@ -55,6 +104,10 @@ class Encoder:
         if isinstance(text, str):
             return self._text(text, "a continuation", continues=True)
         return self._ids(text, "a continuation")
+
+    def part(self, text: str) -> list[int]:
+        """Text that starts a prompt or follows a medium."""
+        return self._text(text, "prompt", continues=False)
 
     def spell(self, text: str) -> list[int]:
         """Plain text, in the middle of a prompt."""
@@ -103,7 +156,7 @@ class Encoder:
             [text] if raw else self.markers.split(text), special=raw, continues=continues
         )
 
-    def _ids(self, prompt: Prompt | Iterable[int], name: str) -> list[int]:
+    def _ids(self, prompt: Prompt | Iterable[object], name: str) -> list[int]:
         ids = prompt.tokens if isinstance(prompt, Prompt) else prompt
         return _checks.token_ids(name, ids, len(self._vocab), "a str, a Prompt or token ids")
 

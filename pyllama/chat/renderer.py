@@ -1,21 +1,24 @@
 """Renders a chat request into a prompt, and learns the markup in which the reply will come."""
 
 import json
-from collections.abc import Callable
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar
 
 from pyllama.chat.markers import sentinel_for
 from pyllama.chat.markup import Markup
 from pyllama.chat.media_parts import Places
 from pyllama.chat.messages import map_strings
 from pyllama.chat.prompt import Encoder, Prompt, Raw
-from pyllama.chat.templates import Template
+from pyllama.chat.templates import Template, TemplateInfo
 from pyllama.core.media import Media
 from pyllama.core.model import ModelFile
 from pyllama.core.projector import Projection, Projector
 from pyllama.core.template import Inputs, Rendering
-from pyllama.errors import ContextFullError, UnsupportedError
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+
+Text = TypeVar("Text", str, list[str])
 
 
 class Rendered(NamedTuple):
@@ -66,40 +69,75 @@ class Renderer:
             inputs._replace(messages=messages, tools=tools, variables=variables)
         )
         parts = [(text, is_input and not raw) for text, is_input in rendering.parts]
+        if not inputs.opens_reply:
+            parts = _without_end(parts, len(rendering.generation_prompt))
         pieces = encoder.markers.unguard(parts, sentinel)
         if places:
-            prompt = self._with_media(places.split(pieces))
+            prompt = self._with_media(places.split(pieces), partial(encoder.pieces, special=True))
         else:
             prompt = Prompt("".join(pieces), encoder.with_bos(encoder.pieces(pieces, special=True)))
         if len(inputs.messages) == 1 and inputs.messages[0]["role"] == "system":
             _require_in(prompt, inputs)
         # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
         reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
-        return Rendered(prompt, template.apply(inputs) if reaches_syntax else rendering)
+        syntax = template.apply(inputs) if reaches_syntax else rendering
+        return Rendered(replace(prompt, _syntax=syntax) if inputs.opens_reply else prompt, syntax)
+
+    def joined(self, parts: Sequence[str | Media]) -> Prompt:
+        """Text and media with no template around them."""
+        return self._with_media(parts, self.encoder.part)
+
+    @property
+    def info(self) -> TemplateInfo | None:
+        """Tools are those of the template that would render them."""
+        try:
+            plain, calling = self._plain.info, self._with_tools.info
+        except (UnsupportedError, InvalidArgumentError):
+            return None
+        return replace(
+            plain,
+            tools=calling.tools,
+            tool_calls=calling.tool_calls,
+            parallel_tool_calls=calling.parallel_tool_calls,
+        )
 
     def project(self, media: Media) -> Projection:
         return self.projector().project(media, self._n_ctx)
 
-    def _with_media(self, runs: list[list[str] | Media]) -> Prompt:
+    def _with_media(
+        self, runs: Sequence[Text | Media], encode: Callable[[Text], list[int]]
+    ) -> Prompt:
         text, spans = "", []
         tokens: list[int] = []
         for index, run in enumerate(runs):
-            if isinstance(run, list):
+            if not isinstance(run, Media):
                 text += "".join(run)
-                tokens += self.encoder.pieces(run, special=True)
+                tokens += encode(run)
                 tokens = tokens if index else self.encoder.with_bos(tokens)
                 continue
+            tokens = tokens if index else self.encoder.with_bos([])
             if (held := len(tokens)) > self._n_ctx:  # before any more is encoded
                 message = f"the prompt is at least {held:,} tokens, and n_ctx is {self._n_ctx}"
                 raise ContextFullError(message, held, self._n_ctx)
             projection = self.project(run)
             spans += [span._replace(start=held + span.start) for span in projection.spans]
             text, tokens = text + repr(run), tokens + projection.tokens
-        return Prompt(text, tokens, spans, self.projector())
+        return Prompt(text, tokens, spans, self.projector() if spans else None)
 
-    def markup(self, inputs: Inputs, syntax: Rendering) -> Markup:
+    def markup(self, inputs: Inputs, syntax: Rendering, last_thought: str = "") -> Markup:
         inputs = inputs._replace(messages=Places(inputs.messages).messages)
-        return Markup(self.template_for(inputs), self.encoder, self._vocab, inputs, syntax)
+        return Markup(
+            self.template_for(inputs), self.encoder, self._vocab, inputs, syntax, last_thought
+        )
+
+
+def _without_end(parts: list[tuple[str, bool]], length: int) -> list[tuple[str, bool]]:
+    while length and parts:
+        text, is_input = parts.pop()
+        if len(text) > length:
+            return [*parts, (text[:-length], is_input)]
+        length -= len(text)
+    return parts
 
 
 def _require_in(prompt: Prompt, inputs: Inputs) -> None:

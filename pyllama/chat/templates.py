@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pyllama import _checks
+from pyllama.chat import clock
 from pyllama.chat.messages import Message
 from pyllama.core.template import CompiledTemplate, Inputs, Rendering, built_in_names
 from pyllama.core.vocab import Vocab
@@ -57,6 +59,20 @@ _PROBES = {
     "a tool message": Inputs([_USER, _calling('{"word": "a"}'), _result(_PROBE)], [_TOOL]),
     "tools": Inputs([_USER], [{**_TOOL, "function": {**_TOOL["function"], "name": _PROBE}}]),  # type: ignore[dict-item]
 }
+
+
+@dataclass(frozen=True)
+class TemplateInfo:
+    """What a chat template can do."""
+
+    source: str = field(repr=False)
+    is_jinja: bool
+    system_role: bool
+    """Without one, a system message is merged into the next."""
+    tools: bool
+    tool_calls: bool
+    parallel_tool_calls: bool
+    reasoning: bool
 
 
 def source_of(template: TemplateLike) -> str:
@@ -109,9 +125,38 @@ class Template:
         except EngineError as error:
             raise UnsupportedError(f"the chat template does not compile: {error}") from None
 
+    @cached_property
+    def _with_clock(self) -> CompiledTemplate:
+        source = clock.stopped(self.source)
+        return self.compiled if source == self.source else Template(self._vocab, source).compiled
+
+    @cached_property
+    def info(self) -> TemplateInfo:
+        compiled = self.compiled
+        syntax = self.apply(Inputs([_USER]))
+        return TemplateInfo(
+            source=self.source,
+            is_jinja=compiled.is_jinja,
+            system_role=compiled.has_system_role,
+            tools=self._shows("tools") or self._can_describe_tools(),
+            tool_calls=self._shows("a tool call"),
+            parallel_tool_calls=compiled.calls_tools and compiled.calls_in_parallel,
+            reasoning=bool(syntax.reasoning_ends),
+        )
+
     def apply(self, inputs: Inputs) -> Rendering:
+        compiled = self.compiled
+        if inputs.now:
+            compiled = self._with_clock
+            inputs = inputs._replace(variables={**clock.variables(inputs.now), **inputs.variables})
+        if (
+            not inputs.opens_reply
+        ):  # a reply that is continued is rendered apart, and can be cut off
+            inputs = inputs._replace(continues=True)
+            if compiled.is_jinja:
+                inputs = inputs._replace(messages=[*inputs.messages, _ANSWER])
         try:
-            return self.compiled.apply(inputs)
+            return compiled.apply(inputs)
         except EngineError as error:
             reason = str(error).strip().rpartition("\n")[2]  # the rest quotes the template
             raise InvalidArgumentError(f"the chat template refused the request: {reason}") from None
@@ -119,7 +164,7 @@ class Template:
     def showing(self, inputs: Inputs) -> Inputs:
         """Many templates pass over what they do not know, and the model would answer without it."""
         if inputs.tools and not self._shows("tools"):
-            if not self._shows("a tool call") or not self._shows("a system message"):
+            if not self._can_describe_tools():
                 raise UnsupportedError("this chat template cannot show tools")
             return self.showing(inputs._replace(tools=()))._replace(
                 messages=_with_tools_described(inputs), tools=inputs.tools
@@ -137,6 +182,9 @@ class Template:
     def samples(self) -> list[str]:
         """Some of its output: it may build a marker, from a role for instance, and never spell it."""
         return [self._try(inputs) for inputs in _PROBES.values()] if self.source else []
+
+    def _can_describe_tools(self) -> bool:
+        return self._shows("a tool call") and self._shows("a system message")
 
     def _shows(self, need: str) -> bool:
         if need not in self._shown:

@@ -1,10 +1,14 @@
 """Turns an image or audio into what a language model reads in its place."""
 
+import itertools
 import os
 from collections import OrderedDict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from pyllama import _checks
+from pyllama._progress import Progress, Report, reporting
 from pyllama.capi import ffi, lib
 from pyllama.core import engine, threads
 from pyllama.core.batch import require_embeddings_input
@@ -21,7 +25,9 @@ from pyllama.errors import (
     UnsupportedError,
 )
 
+MAX_IMAGE_TOKENS = 2**14  # the engine counts their pixels in an int
 _KEPT_BYTES = 256 * 2**20
+_serials = itertools.count()
 
 
 class Span(NamedTuple):
@@ -44,27 +50,69 @@ class Projection(NamedTuple):
     spans: list[Span]
 
 
+class Settings(NamedTuple):
+    gpu: bool = True
+    """Whether it goes to the GPU when the model is on one."""
+    image_min_tokens: int | None = None
+    image_max_tokens: int | None = None
+
+    def checked(self) -> "Settings":
+        least, most = self[1:]
+        if least is not None:
+            least = _checks.integer("image_min_tokens", least, 1, MAX_IMAGE_TOKENS)
+        if most is not None:
+            most = _checks.integer("image_max_tokens", most, least or 1, MAX_IMAGE_TOKENS)
+        return Settings(_checks.boolean("projector_gpu", self.gpu), least, most)
+
+
+@dataclass(frozen=True)
+class Modalities:
+    """What a model takes besides text."""
+
+    vision: bool = False
+    audio: bool = False
+    audio_rate: int | None = None
+    """The samples a second to which audio is converted."""
+
+
 class Projector(Resource):
     """It keeps its latest results, since a conversation shows its images again in every turn."""
 
-    def __init__(self, model: ModelFile, path: Path, n_threads: int | None) -> None:
+    def __init__(
+        self,
+        model: ModelFile,
+        path: Path,
+        n_threads: int | None,
+        settings: Settings,
+        progress: Progress = False,
+    ) -> None:
         if Header.read(path).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
         require_embeddings_input(model)
         params = lib.mtmd_context_params_default()
-        params.use_gpu = any(device.kind != "cpu" for device in model.devices)
+        params.use_gpu = settings.gpu and any(device.kind != "cpu" for device in model.devices)
+        params.image_min_tokens = settings.image_min_tokens or -1
+        params.image_max_tokens = settings.image_max_tokens or -1
         params.n_threads, params.print_timings, params.warmup = (
             threads.count(n_threads),
             False,
             False,
         )
-        with model._handle.lock, engine.explained():
-            pointer = lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
-            if not pointer:
-                raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
+        with reporting(progress, "Loading the projector") as report, model._handle.lock:
+            pointer = _load(model, path, params, report)
             self._handle = Handle("projector", pointer, lib.mtmd_free, model._handle)
             self._width = lib.llama_model_n_embd_inp(model.handle)
         self._kept: OrderedDict[str, Projection] = OrderedDict()
+        self._serial = next(_serials)
+
+    @property
+    def modalities(self) -> Modalities:
+        with self._handle.lock:
+            if lib.mtmd_decode_use_mrope(self.handle):
+                return Modalities()
+            audio = lib.mtmd_support_audio(self.handle)
+            rate = lib.mtmd_get_audio_sample_rate(self.handle) if audio else None
+            return Modalities(lib.mtmd_support_vision(self.handle), audio, rate)
 
     def project(self, media: Media, limit: int) -> Projection:
         """Refused before any encoding, if it would take over `limit` positions."""
@@ -84,7 +132,8 @@ class Projector(Resource):
         if (needed := sum(map(lib.mtmd_input_chunk_get_n_tokens, chunks))) > limit:
             message = f"{media!r} takes {needed} tokens, and n_ctx is {limit}"
             raise ContextFullError(message, needed, limit)
-        first = -(int(media._digest[:32], 16) << 32) - 1
+        # Another projector gives other rows, so it must not find these in a cache.
+        first = -(((self._serial << 128) + int(media._digest[:32], 16)) << 32) - 1
         tokens: list[int] = []
         spans = []
         for chunk in chunks:
@@ -125,3 +174,21 @@ class Projector(Resource):
                 raise EngineError(f"the projector failed: {engine.reason()}")
         rows = engine.copy_floats(lib.mtmd_get_output_embd(self.handle), count * self._width)
         return rows.reshape(count, self._width)
+
+
+def _load(model: ModelFile, path: Path, params: Pointer, report: Report) -> Pointer:
+    raised: list[BaseException] = []  # an exception cannot cross C, so it stops the load and waits
+    params.progress_callback = _kept_alive = ffi.callback(
+        "mtmd_progress_callback",
+        lambda fraction, _: (report(fraction), True)[1],
+        error=False,
+        onerror=lambda kind, error, traceback: raised.append(error),
+    )
+    with engine.explained():
+        pointer = lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+        if raised:
+            lib.mtmd_free(pointer)
+            raise raised.pop()
+        if not pointer:
+            raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
+    return pointer

@@ -118,8 +118,7 @@ class Stepper(Context):
     def _stopped(self, status: int, runs: list[Run]) -> bool:
         if status != ABORTED:
             raise self._failure(status, sum(len(run.entries) for run in runs))
-        if self.memory._has_state:  # states are shuffled within a step, even those not in it
-            self.memory.clear()
+        self._discard([], [])  # the caller compares what is left with what it had read
         return False
 
     def row(self, index: int) -> Floats:
@@ -132,11 +131,17 @@ class Stepper(Context):
             self.memory._histories[seq].tokens = tokens.copy()
             return self.save(seq)
 
+    def wipe(self) -> None:
+        """Remove every sequence, and fill the memory's buffers with zeros."""
+        with self.lock:
+            self.memory.clear()
+            lib.llama_memory_clear(self.memory.handle, True)
+
     def checkpoint(self, seq: int) -> Checkpoint:
-        with self._handle.lock:
+        with self.lock:
             return self.memory._checkpoint(seq)
 
     def rewind(self, seq: int, checkpoint: Checkpoint) -> bool:
         """Go back to a checkpoint of the same tokens. If that fails, the sequence is left empty."""
-        with self._handle.lock:
+        with self.lock:
             return self.memory._rewind(seq, checkpoint)

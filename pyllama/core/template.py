@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from pyllama.capi import _native, ffi, lib
@@ -21,6 +22,8 @@ class Inputs(NamedTuple):
     thinking: bool = True
     continues: bool = False
     variables: Mapping[str, Any] = {}
+    opens_reply: bool = True
+    now: datetime | None = None
 
 
 def built_in_names() -> list[str]:
@@ -33,7 +36,7 @@ class CompiledTemplate:
     def __init__(self, vocab: Vocab, source: str) -> None:
         """`source` is Jinja, or a built-in name."""
         self._vocab = vocab
-        self._is_jinja = source == "chatml" or source not in built_in_names()
+        self.is_jinja = source == "chatml" or source not in built_in_names()
         bos, eos = (
             "" if token is None else vocab.decode([token], special=True)
             for token in (vocab.bos, vocab.eos)
@@ -41,8 +44,9 @@ class CompiledTemplate:
         with vocab._model.lock:
             self._native = _native.Template(engine.address(vocab._text_vocab()), source, bos, eos)
         abilities = json.loads(self._native.abilities())
-        self.calls_tools: bool = self._is_jinja and abilities["supports_tool_calls"]
+        self.calls_tools: bool = self.is_jinja and abilities["supports_tool_calls"]
         self.calls_in_parallel: bool = abilities["supports_parallel_tool_calls"]
+        self.has_system_role: bool = abilities["supports_system_role"]
 
     def apply(self, inputs: Inputs) -> Rendering:
         variables = {name: json.dumps(value) for name, value in inputs.variables.items()}
@@ -55,6 +59,6 @@ class CompiledTemplate:
                 inputs.parallel_tool_calls,
                 inputs.thinking,
                 inputs.continues,
-                self._is_jinja,
+                self.is_jinja,
                 variables,
             )

@@ -4,6 +4,7 @@ It has no lock: a reader that is slow, interrupted or garbage-collected can neve
 """
 
 import contextlib
+import itertools
 import os
 import threading
 from collections import deque
@@ -13,10 +14,12 @@ from time import perf_counter
 from typing import Literal, NamedTuple
 
 from pyllama.core.stepper import Flag
-from pyllama.errors import ClosedError
+from pyllama.errors import ClosedError, Error
 
 Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 Waker = Callable[[], object]
+
+_ids = itertools.count(1)
 
 
 class Likelihood(NamedTuple):
@@ -55,11 +58,15 @@ class Tally:
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    dropped_tokens: int = 0
     stop: bytes | None = None
 
 
 class Channel:
     def __init__(self) -> None:
+        self.id = next(_ids)
+        self.on_change: Waker = _nothing
+        """Called when the request queues, starts, has read its prompt, and ends."""
         self.pieces: list[Piece] = []
         self.tally = Tally(perf_counter())
         self.flag = Flag()
@@ -86,6 +93,12 @@ class Channel:
         self.flag.set()
         _wake(self._on_piece)
         _wake(self._on_end)
+        self.on_change()
+
+    def forget_error(self) -> None:
+        """Once a reader has it. Its traceback may lead back here, and so would keep all alive."""
+        outcome = Error("the request failed")
+        self._endings[:] = [self.ending._replace(outcome=outcome)]
 
     def cancel(self) -> None:
         if not self.ended:
@@ -129,6 +142,26 @@ class Channel:
         with self.cancelled_on_interrupt():
             self.watch(wake, seen)
             await ready.wait()
+
+
+class Changes:
+    """Wakes whoever is waiting for any request to move on."""
+
+    def __init__(self) -> None:
+        self._wakers: deque[Waker] = deque()
+
+    def upcoming(self) -> Channel:
+        """A channel that the next change ends."""
+        signal = Channel()
+        self._wakers.append(signal.cancel)
+        return signal
+
+    def announce(self) -> None:
+        _wake(self._wakers)
+
+
+def _nothing() -> None:
+    pass
 
 
 def _wake(wakers: deque[Waker]) -> None:

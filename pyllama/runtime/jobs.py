@@ -16,23 +16,39 @@ from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.channel import Channel, Likelihood, Piece, Reason
 from pyllama.runtime.constraints import Constraint
+from pyllama.runtime.drafting import MAX_DRAFT
+from pyllama.runtime.prefix_cache import PrefixCache
 from pyllama.runtime.stops import StopFilter
+
+_PLAIN = Blend()
 
 
 class Job:
     """A growing list of tokens, and the next position in it whose logits are `wanted`."""
 
-    def __init__(self, channel: Channel, tokens: list[int], wanted: int, *, cache: bool) -> None:
+    max_draft = 0
+
+    def __init__(
+        self,
+        channel: Channel,
+        tokens: list[int],
+        wanted: int,
+        *,
+        cache: bool = True,
+        blend: Blend = _PLAIN,
+        spans: Sequence[Span] = (),
+        source: Sequence[int] = (),
+    ) -> None:
         self.channel = channel
         self.tokens = tokens
         self.wanted = wanted
         self.cache = cache
-        self.n_prompt = channel.tally.prompt_tokens = len(tokens)
-        self.max_length = len(tokens)
-        self.blend = Blend()
-        self.spans: Sequence[Span] = ()
+        self.n_prompt = self.max_length = len(tokens)
+        channel.tally.prompt_tokens = len(source or tokens)
+        self.blend = blend
+        self.spans = spans
         """Where media stand among the tokens."""
-        self.source: list[int] = []
+        self.source = list(source)
         """What an encoder reads."""
 
     def seat(self, context: Stepper, seq: int) -> None:
@@ -59,10 +75,16 @@ class Generation(Job):
         options: Mapping[str, Any],
         constraint: Constraint | None = None,
         visible: Collection[int] = (),
+        *,
+        spans: Sequence[Span] = (),
+        source: Sequence[int] = (),
     ) -> None:
         """Control tokens are left out of the text, unless they are `visible`."""
-        super().__init__(channel, prompt, len(prompt), cache=options.get("cache", True))
-        self.max_length = min(n_ctx, len(prompt) + options.get("max_tokens", n_ctx))
+        cache, blend = options.get("cache", True), options.get("adapters", _PLAIN)
+        super().__init__(
+            channel, prompt, len(prompt), cache=cache, blend=blend, spans=spans, source=source
+        )
+        self.max_draft = 0 if spans else min(options.get("max_draft", MAX_DRAFT), MAX_DRAFT)
         self._sampler = sampler
         self._vocab = vocab
         self._constraint = constraint
@@ -71,13 +93,21 @@ class Generation(Job):
         self._top: int | None = options.get("logprobs")
         self._stops = StopFilter(options.get("stop", ()))
         sampler._accept([token for token in prompt if token >= 0], prompt=True)
-        if constraint and self.max_length > len(prompt):
-            self._force(constraint)
+        self._limit(n_ctx, options)
+        self._begin()
+
+    def _limit(self, n_ctx: int, options: Mapping[str, Any]) -> None:
+        self.max_length = min(n_ctx, len(self.tokens) + options.get("max_tokens", n_ctx))
+
+    def _begin(self) -> None:
+        if self._constraint and self.max_length > len(self.tokens):
+            self._force(self._constraint)
             self._emit_known(None)
 
     def observe(self, logits: Floats) -> None:
         if not self.channel.tally.first_token:
             self.channel.tally.first_token = perf_counter()
+            self.channel.on_change()
         if self.wanted == self.max_length:
             return self._finish("length")
         if self.wanted == len(self.tokens):
@@ -143,8 +173,8 @@ class Generation(Job):
 class Scoring(Job):
     """Gives the likelihood of each of the given tokens, from `wanted` on."""
 
-    def __init__(self, channel: Channel, tokens: list[int], wanted: int) -> None:
-        super().__init__(channel, tokens[:-1], wanted, cache=True)  # nothing follows the last
+    def __init__(self, channel: Channel, tokens: list[int], wanted: int, blend: Blend = _PLAIN) -> None:
+        super().__init__(channel, tokens[:-1], wanted, blend=blend)  # nothing follows the last
         self._scored = tokens
 
     def observe(self, logits: Floats) -> None:
@@ -155,11 +185,18 @@ class Scoring(Job):
             self.channel.end("stop")
 
 
-class Saving(Job):
-    """Reads whatever of its tokens is not cached, and takes a snapshot."""
+class Reading(Job):
+    """Reads whatever of its tokens is not cached."""
+
+    def observe(self, logits: Floats) -> None:
+        self.channel.end("stop")
+
+
+class Saving(Reading):
+    """And takes a snapshot."""
 
     def __init__(self, channel: Channel, tokens: list[int]) -> None:
-        super().__init__(channel, tokens, len(tokens), cache=True)
+        super().__init__(channel, tokens, len(tokens))
         self.state: State | None = None
 
     def seat(self, context: Stepper, seq: int) -> None:
@@ -167,15 +204,33 @@ class Saving(Job):
 
     def observe(self, logits: Floats) -> None:
         self.state = self._save()
-        self.channel.end("stop")
+        super().observe(logits)
 
 
-class Loading(Job):
-    """Puts a snapshot into the prefix cache, and reads nothing."""
+class Errand(Job):
+    """Changes the prefix cache, and reads nothing."""
+
+    def run(self, cache: PrefixCache) -> None:
+        raise NotImplementedError
+
+
+class Loading(Errand):
+    """Puts a snapshot in."""
 
     def __init__(self, channel: Channel, state: State) -> None:
-        super().__init__(channel, list(state.tokens or ()), len(state), cache=True)
-        self.state = state
+        super().__init__(channel, list(state.tokens or ()), len(state))
+        self._state = state
+
+    def run(self, cache: PrefixCache) -> None:
+        cache.insert(self._state)
+
+
+class Clearing(Errand):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel, [], 0)
+
+    def run(self, cache: PrefixCache) -> None:
+        cache.clear()
 
 
 def likelihood(logits: Floats, token: int, top: int) -> Likelihood:

@@ -14,6 +14,7 @@ from pyllama.core.sampler import Function, Sampler, check_seed
 from pyllama.core.stages import Stage, non_negative, probability, window
 from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.triggers import Trigger, trigger_list
 
 MAX_TOP_LOGPROBS = 1000
 MAX_STOPS = 256
@@ -46,6 +47,10 @@ def _logprobs(name: str, value: Any) -> int | None:
     return _checks.integer(name, value, 0, MAX_TOP_LOGPROBS)
 
 
+def _shown(name: str, value: Any) -> bool | tuple[str, ...]:
+    return value if isinstance(value, bool) else _checks.texts(name, value)
+
+
 def _sampler(name: str, value: Any) -> Sampler | Function:
     if not (isinstance(value, Sampler) or callable(value)):
         raise _checks.invalid(name, "a Sampler, or a function of logits and history", value)
@@ -59,11 +64,16 @@ class GenerationOptions(TypedDict, total=False):
     stop: Annotated[str | Sequence[str] | None, _stops]
     ignore_eos: Annotated[bool, boolean]
     logprobs: Annotated[int | None, _logprobs]
+    context_shift: Annotated[bool | None, boolean]
+    keep_tokens: Annotated[int | None, Integer()]
+    max_draft: Annotated[int | None, Integer()]
+    show_tokens: Annotated[bool | Sequence[str] | None, _shown]
     cache: Annotated[bool, boolean]
     adapters: Annotated[Adapters | None, scaled]
     regex: Annotated[str | None, _regex]
     choices: Annotated[Sequence[str] | None, _choices]
     grammar: Annotated[str | None, grammar_text]
+    grammar_triggers: Annotated[Trigger | Sequence[Trigger] | None, trigger_list]
     seed: Annotated[int | None, check_seed]
     sampler: Annotated[Sampler | Function | None, _sampler]
     logit_bias: Annotated[Mapping[int, float] | None, stages.token_biases]

@@ -34,20 +34,31 @@ class Match(NamedTuple):
     checkpoint: Checkpoint | None = None
 
 
+class Allowance(NamedTuple):
+    """The most that checkpoints may take, in all."""
+
+    size: int
+    number: int
+
+
 class PrefixCache:
-    def __init__(self, context: Stepper, checkpoint_bytes: int) -> None:
+    def __init__(self, context: Stepper, allowance: Allowance) -> None:
         self.slots = [Slot(seq) for seq in range(context.n_seq)]
-        self.uses_checkpoints = checkpoint_bytes > 0 and not context.rewinds_freely
+        self.uses_checkpoints = all(allowance) and not context.rewinds_freely
         self._context = context
         self._memory = context.memory
-        self._budget = checkpoint_bytes
+        self._allowance = allowance
         self._clock = itertools.count(1)
 
     @property
     def checkpoint_bytes(self) -> int:
+        return sum(self.checkpoint_sizes)
+
+    @property
+    def checkpoint_sizes(self) -> list[int]:
         """Slots that were copied from one another share their checkpoints."""
-        blobs = {id(c.blob): c.blob for slot in self.slots for c in list(slot.checkpoints)}
-        return sum(blob.nbytes for blob in blobs.values())
+        sizes = {id(c.blob): c.blob.nbytes for slot in self.slots for c in list(slot.checkpoints)}
+        return list(sizes.values())
 
     def find(self, tokens: list[int], limit: int, blend: Hashable = ()) -> Match:
         """The most that any slot can supply of the first `limit` tokens. Idle slots win ties."""
@@ -58,13 +69,7 @@ class PrefixCache:
 
     def take(self, match: Match, blend: Hashable = (), *, shareable: bool) -> Slot:
         """A slot that holds the matched tokens, or none if the engine had no room to rewind."""
-        slot = self._slot_for(match)
-        try:
-            loaded = self._load(slot, match)
-        except (EngineError, ContextFullError, UnsupportedError):
-            loaded = False
-        if not loaded:
-            self._empty(slot)
+        self._load_or_empty(slot := self._slot_for(match), match)
         slot.busy, slot.shareable, slot.last_used = True, shareable, next(self._clock)
         slot.blend = blend
         return slot
@@ -92,6 +97,19 @@ class PrefixCache:
         if not slot.shareable:
             self._empty(slot)
 
+    def trim(self, slot: Slot, tokens: list[int]) -> None:
+        """Keep only what would serve a request for `tokens`."""
+        self._load_or_empty(slot, self._match(slot, common_prefix(slot.tokens, tokens)))
+
+    def clear(self) -> None:
+        """A busy slot serves no other request from now on, and is emptied once it is released."""
+        for slot in self.slots:
+            slot.shareable = False
+            if not slot.busy:
+                self._empty(slot)
+        if not any(slot.busy for slot in self.slots):
+            self._context.wipe()
+
     def evict(self) -> bool:
         """Empty the idle slot that was used longest ago, if there is one."""
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
@@ -109,15 +127,19 @@ class PrefixCache:
         if len(slot.tokens) <= last_checkpoint(slot):
             return
         checkpoint = self._context.checkpoint(slot.seq)
-        if checkpoint.blob.nbytes > self._budget:
+        if checkpoint.blob.nbytes > self._allowance.size:
             self.uses_checkpoints = False  # so prompts are no longer cut for nothing
             return
         taken = [*slot.checkpoints, checkpoint]
         kept = checkpoints.worth_keeping([c.position for c in taken], n_prompt) | {pinned}
         slot.checkpoints = [c for c in taken if c.position in kept]
         for victim in sorted(self.slots, key=lambda slot: (slot.busy, slot.last_used)):
-            while victim.checkpoints and self.checkpoint_bytes > self._budget:
+            while victim.checkpoints and self._is_over_allowance():
                 del victim.checkpoints[0]
+
+    def _is_over_allowance(self) -> bool:
+        sizes = self.checkpoint_sizes
+        return sum(sizes) > self._allowance.size or len(sizes) > self._allowance.number
 
     def _match(self, slot: Slot, common: int) -> Match:
         if common and common >= self._memory.rewind_limit(slot.seq):
@@ -133,6 +155,14 @@ class PrefixCache:
             return match.slot
         idle = (slot for slot in self.slots if not slot.busy)
         return min(idle, key=lambda slot: slot.last_used if slot.tokens else 0)
+
+    def _load_or_empty(self, slot: Slot, match: Match) -> None:
+        try:
+            loaded = self._load(slot, match)
+        except (EngineError, ContextFullError, UnsupportedError):
+            loaded = False
+        if not loaded:
+            self._empty(slot)
 
     def _load(self, slot: Slot, match: Match) -> bool:
         length, source, checkpoint = match

@@ -25,6 +25,7 @@ class Frame:
     """Whether the prompt itself has begun the reasoning."""
     opening: Sequence[int]
     closing: Sequence[int]
+    """What ends reasoning that has used up its budget."""
     bridge: Sequence[int]
     """What comes between the closing and the answer."""
     direct: Sequence[int]

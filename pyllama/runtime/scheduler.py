@@ -14,9 +14,10 @@ from pyllama.core.stepper import Flag, Stepper
 from pyllama.errors import ContextFullError, UnsupportedError
 from pyllama.runtime import checkpoints, planner
 from pyllama.runtime.drafting import MAX_DRAFT, Drafter
-from pyllama.runtime.jobs import Job, Loading, Scoring
+from pyllama.runtime.jobs import Errand, Job, Scoring
 from pyllama.runtime.planner import Demand, common_prefix
-from pyllama.runtime.prefix_cache import Match, PrefixCache, Slot, last_checkpoint
+from pyllama.runtime.prefix_cache import Allowance, Match, PrefixCache, Slot, last_checkpoint
+from pyllama.runtime.shifting import Shifted
 from pyllama.runtime.turns import Turns
 
 _MAX_ROWS = 64  # of logits for one request in one step: each is as long as the vocabulary
@@ -50,10 +51,10 @@ class Running:
 
 class Scheduler:
     def __init__(
-        self, context: Stepper, checkpoint_bytes: int, new_drafter: Callable[[], Drafter] | None
+        self, context: Stepper, allowance: Allowance, new_drafter: Callable[[], Drafter] | None
     ) -> None:
         self.context = context
-        self.cache = PrefixCache(context, checkpoint_bytes)
+        self.cache = PrefixCache(context, allowance)
         self.queue: deque[Job] = deque()
         """The one thing here that other threads change: they append to it."""
         self.admitted: dict[Job, Running | None] = {}
@@ -158,8 +159,8 @@ class Scheduler:
 
     def _start(self, job: Job) -> Running | None:
         """Give the request a slot, unless another is about to read a prefix that it can copy."""
-        if isinstance(job, Loading):
-            self.cache.insert(job.state)
+        if isinstance(job, Errand):
+            job.run(self.cache)
             job.channel.end("stop")
             return None
         tally = job.channel.tally
@@ -174,8 +175,9 @@ class Scheduler:
         request = self.admitted[job] = Running(job, slot, None)
         if not tally.started:
             tally.started, tally.cached_tokens = perf_counter(), min(len(slot.tokens), job.n_prompt)
+            job.channel.on_change()
         job.seat(self.context, slot.seq)
-        request.drafter = self._new_drafter() if self._new_drafter and not job.spans else None
+        request.drafter = self._new_drafter() if self._new_drafter and job.max_draft else None
         if job.cache and self.cache.uses_checkpoints:
             request.pinned = job.wanted - 1 if isinstance(job, Scoring) else 0
             cuts = (*checkpoints.cuts(job.n_prompt), request.pinned)
@@ -202,7 +204,7 @@ class Scheduler:
         for request in running:
             job = request.job
             unread = len(job.tokens) - len(request.slot.tokens)
-            length = min(length, job.max_length - len(job.tokens) - 1)
+            length = min(length, job.max_draft, job.max_length - len(job.tokens) - 1)
             if not (request.drafter and request.streaming and unread == 1 and length > 0):
                 return {}
             drafts[request] = request.drafter.propose(
@@ -260,16 +262,25 @@ class Scheduler:
                     slot.tokens[position]
                 ]:
                     break
+        except Shifted:
+            _count_draft(job, drafted, end - position)
+            self._restart(request)
+            return
         except BaseException as error:  # from a user's function, and meant for that user alone
             job.channel.end(_for_reader(error))
 
         request.streaming |= run.outputs > 0 and len(job.tokens) > job.n_prompt
         if drafted:
-            job.channel.tally.drafted_tokens += drafted
-            job.channel.tally.accepted_tokens += drafted - (end - position)
+            _count_draft(job, drafted, end - position)
             self._take_back(request, position)
         if request.cuts or self.cache.uses_checkpoints:
             self._mark(request)
+
+    def _restart(self, request: Running) -> None:
+        """It keeps its place, and the next step gives it a slot for its new tokens."""
+        self.cache.trim(request.slot, request.job.tokens)
+        self.cache.release(request.slot)
+        self.admitted[request.job] = None
 
     def _take_back(self, request: Running, position: int) -> None:
         """Remove the rejected part of a draft."""
@@ -289,6 +300,12 @@ class Scheduler:
             self.cache.add_checkpoint(request.slot, request.job.n_prompt, request.pinned)
         if request.cuts:
             request.cuts = {cut for cut in request.cuts if cut > held}
+
+
+def _count_draft(job: Job, drafted: int, rejected: int) -> None:
+    if drafted:
+        job.channel.tally.drafted_tokens += drafted
+        job.channel.tally.accepted_tokens += drafted - rejected
 
 
 def _for_reader(error: BaseException) -> BaseException:

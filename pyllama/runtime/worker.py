@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from queue import SimpleQueue
 
+from pyllama.core.stepper import Stepper
 from pyllama.errors import ClosedError, InvalidArgumentError
-from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Job
+from pyllama.runtime.channel import Changes, Channel
+from pyllama.runtime.jobs import Generation, Job
 from pyllama.runtime.scheduler import Scheduler
 
 Prepare = Callable[[], Job]
@@ -20,12 +21,15 @@ class Worker:
     SimpleQueue is used because it may be called from a finalizer or a signal handler.
     """
 
-    def __init__(self, scheduler: Scheduler, close: Callable[[], object]) -> None:
+    def __init__(self, scheduler: Scheduler, contexts: Sequence[Stepper]) -> None:
         self.scheduler = scheduler
+        self.contexts = contexts
+        self.changes = Changes()
         self.process = os.getpid()
         self.on_exit = ExitStack()
         """Closed by the stepping thread, as the last thing it does."""
-        self.on_exit.callback(close)
+        for context in contexts:
+            self.on_exit.enter_context(context)
         self._stopped = False
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._unprepared: SimpleQueue[tuple[Channel, Prepare] | None] = SimpleQueue()
@@ -41,6 +45,10 @@ class Worker:
         return [channel for channel in dict.fromkeys(channels) if not channel.ended]
 
     @property
+    def stopped(self) -> bool:
+        return self._stopped
+
+    @property
     def is_calling(self) -> bool:
         """Whether this is the stepping thread, as it is in a sampler's function."""
         return threading.current_thread() is self._stepping
@@ -50,8 +58,10 @@ class Worker:
             raise InvalidArgumentError(
                 "a sampler's function cannot call the LLM that is running it"
             )
+        job.channel.on_change = self.changes.announce
         self.scheduler.queue.append(job)
         self._doorbell.put(None)
+        self.changes.announce()
         if self._stopped:
             job.channel.end(ClosedError("this LLM is closed"))
 
@@ -78,10 +88,22 @@ class Worker:
 
     def submit_later(self, channel: Channel, prepare: Prepare) -> None:
         """Render and tokenize on another thread, in order. Errors arrive through the channel."""
+        channel.on_change = self.changes.announce
         self._deferred.add(channel)
         self._unprepared.put((channel, prepare))
+        self.changes.announce()
         if self._stopped:
             channel.end(ClosedError("this LLM is closed"))
+
+    def cancel_replies(self) -> None:
+        """A request moves from place to place meanwhile, so the queue is looked at twice."""
+        scheduler = self.scheduler
+        for channel in self._deferred.copy():
+            channel.cancel()
+        for place in (scheduler.queue, scheduler.admitted, scheduler.queue):
+            for job in place.copy():
+                if isinstance(job, Generation):
+                    job.channel.cancel()
 
     def stop(self) -> None:
         if self.process != os.getpid():
@@ -100,6 +122,7 @@ class Worker:
             *(j.channel for j in self.scheduler.admitted.copy()),
         ):
             channel.cancel()
+        self.changes.announce()
 
     def _step(self) -> None:
         try:

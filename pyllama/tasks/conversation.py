@@ -86,10 +86,14 @@ class Conversation:
         **options: Unpack[ChatOptions],
     ) -> Turn[Value]:
         """As `send`, for `for` or `async for`."""
-        said = chat_messages.checked([message] if isinstance(message, Mapping) else message)
+        said = chat_messages.copied([message] if isinstance(message, Mapping) else message)
         settings = {**self._options, **_given(options, beside=["schema"]), "schema": schema}
-        if settings.get("continue_final_message"):
-            raise InvalidArgumentError("a conversation cannot use continue_final_message: use chat")
+        if settings.get("continue_final_message") or not settings.get(
+            "add_generation_prompt", True
+        ):
+            raise InvalidArgumentError(
+                "a conversation cannot use continue_final_message or add_generation_prompt: use chat"
+            )
         with self._lock:
             if (current := self._turn and self._turn()) and not current._is_over:
                 raise InvalidArgumentError(
@@ -122,7 +126,7 @@ class Conversation:
     def _script(
         self, messages: list[Message], options: dict[str, Any], cancelled: threading.Event
     ) -> Script:
-        tools: dict[str, Tool] = yield functools.partial(tools_of, options["tools"])
+        tools: dict[str, Tool] = yield functools.partial(_prepared, messages, options["tools"])
         options["tools"] = list(tools.values())
         if any(options.get(name) is not None for name in ("schema", "regex", "choices", "grammar")):
             options.setdefault("tool_choice", "none")
@@ -163,7 +167,7 @@ class Conversation:
 
         def fits(candidate: list[Message], limit: int) -> bool:
             try:
-                return len(self._llm._preparer.render(candidate, checked).prompt.tokens) <= limit
+                return len(self._llm._render(candidate, checked).tokens) <= limit
             except ContextFullError:
                 return False
 
@@ -172,6 +176,12 @@ class Conversation:
         # All that is left has to be read again, so room is made for a few turns more.
         index = bisect.bisect_left(starts, True, key=lambda at: fits(since(at), room * 3 // 4))
         return since(starts[min(index, len(starts) - 1)])
+
+
+def _prepared(messages: list[Message], tools: Sequence[Any]) -> dict[str, Tool]:
+    """What is too slow for an event loop: decoding inline media, and describing tools."""
+    chat_messages.decoded(messages)
+    return tools_of(tools)
 
 
 def _given(

@@ -39,7 +39,9 @@ def save(
     worker = llm._worker
     contents = stored.Contents(_KIND, worker.scheduler.context.fingerprints, {})
     # A snapshot is of the plain model reading text.
-    is_plain = not options.get("adapters") and worker.scheduler.context.first_token is None
+    is_plain = (
+        not options.get("adapters", llm.adapters) and worker.scheduler.context.first_token is None
+    )
     if is_plain and (tokens := _next_prefix(llm, record.messages, options)):
         worker.run([job := Saving(Channel(), tokens)])
         assert job.state is not None
@@ -72,9 +74,7 @@ def _next_prefix(llm: LLM, messages: list[Message], options: Mapping[str, Any]) 
     """The tokens with which the next prompt will start, whatever is said next."""
     try:
         first, second = (
-            llm._preparer.render(
-                [*messages, {"role": "user", "content": text}], options
-            ).prompt.tokens
+            llm._render([*messages, {"role": "user", "content": text}], dict(options)).tokens
             for text in ("a", "1")
         )
     except Error:

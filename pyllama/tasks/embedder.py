@@ -13,12 +13,14 @@ from pyllama.core.engine import Floats
 from pyllama.core.pooler import Pooling
 from pyllama.sources import Source
 from pyllama.sources.model import Model
+from pyllama.tasks import norms
 from pyllama.tasks.encoding import kinds, splitting
 from pyllama.tasks.encoding.inputs import Inputs, as_list
 from pyllama.tasks.encoding.packing import in_packs
 from pyllama.tasks.encoding.task import EncoderOptions, EncoderTask
 from pyllama.tasks.encoding.tokenizer import Input, like
 from pyllama.tasks.encoding.turns import Call, Steps, Work
+from pyllama.tasks.norms import Norm
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,7 +32,7 @@ Embeddings = Floats | Any
 _POOLINGS: _checks.Choice[Pooling] = _checks.Choice(
     {"mean": "mean", "cls": "cls", "last": "last", "none": "none"}
 )
-_KEYWORDS = ("pooling", "query_prompt", "document_prompt")
+_KEYWORDS = ("pooling", "query_prompt", "document_prompt", "normalize")
 
 
 class Embedder(EncoderTask):
@@ -46,11 +48,13 @@ class Embedder(EncoderTask):
         pooling: Literal["mean", "cls", "last", "none"] | None = None,
         query_prompt: str | None = None,
         document_prompt: str | None = None,
+        normalize: Norm = True,
         n_ctx: int | None = None,
         progress: Progress = False,
         **settings: Unpack[EncoderOptions],
     ) -> None:
         asked = None if pooling is None else _POOLINGS("pooling", pooling)
+        self._norm = norms.checked(normalize)
         with self._opening(source, n_ctx, progress, settings, _KEYWORDS):
             if (found := asked or kinds.own_pooling(self.model)) is None:
                 raise kinds.wrong_kind(self.model, "Embedder needs a model that pools its tokens")
@@ -70,26 +74,30 @@ class Embedder(EncoderTask):
         texts: str | Iterable[str],
         *,
         prompt: PromptName | None = None,
-        normalize: bool = True,
+        normalize: Norm | None = None,
         truncate: bool = False,
+        add_special: bool = True,
         progress: Progress = False,
     ) -> Embeddings:
         """A row for each text, in order; for a lone str, just its row.
 
         Without pooling, each text gets an array with a row for each token, and they come in a list.
         """
-        return self._run(self._work(texts, prompt, normalize, truncate), progress)
+        return self._run(self._work(texts, prompt, normalize, truncate, add_special), progress)
 
     async def aembed(
         self,
         texts: str | Iterable[str],
         *,
         prompt: PromptName | None = None,
-        normalize: bool = True,
+        normalize: Norm | None = None,
         truncate: bool = False,
+        add_special: bool = True,
         progress: Progress = False,
     ) -> Embeddings:
-        return await self._arun(self._work(texts, prompt, normalize, truncate), progress)
+        return await self._arun(
+            self._work(texts, prompt, normalize, truncate, add_special), progress
+        )
 
     def split(
         self,
@@ -127,15 +135,21 @@ class Embedder(EncoderTask):
         return "" if prompt is None else _checks.Choice(self.prompts)("prompt", prompt)
 
     def _work(
-        self, texts: str | Iterable[str], prompt: str | None, normalize: bool, truncate: bool
+        self,
+        texts: str | Iterable[str],
+        prompt: str | None,
+        normalize: Norm | None,
+        truncate: bool,
+        add_special: bool = True,
     ) -> Work[Embeddings]:
         items, cut = as_list("texts", texts), self._cut(truncate)
-        inputs = Inputs(self._tokenizer, "texts", items, cut, prompt=self._prefix(prompt))
-        normalize = _checks.boolean("normalize", normalize)
+        framed = _checks.boolean("add_special", add_special)
+        inputs = Inputs(self._tokenizer, "texts", items, cut, self._prefix(prompt), framed=framed)
+        norm = self._norm if normalize is None else norms.checked(normalize)
         gather = _token_rows if self._pooling == "none" else _pooled_rows
 
         def work(call: Call[Embeddings]) -> Steps[Embeddings]:
-            result = yield from gather(call, inputs, normalize)
+            result = yield from gather(call, inputs, norm)
             return result[0] if isinstance(texts, str) else result
 
         return work
@@ -147,7 +161,7 @@ def _prompt(model: Model, name: str, given: str | None) -> str:
     return _checks.text(f"{name}_prompt", given)
 
 
-def _pooled_rows(call: Call[Any], inputs: Inputs, normalize: bool) -> Steps[Embeddings]:
+def _pooled_rows(call: Call[Any], inputs: Inputs, normalize: Norm) -> Steps[Embeddings]:
     result = np.empty((len(inputs), call.context.width), np.float32)
 
     def read(indices: list[int], pack: list[Input]) -> None:
@@ -157,7 +171,7 @@ def _pooled_rows(call: Call[Any], inputs: Inputs, normalize: bool) -> Steps[Embe
     return result
 
 
-def _token_rows(call: Call[Any], inputs: Inputs, normalize: bool) -> Steps[Embeddings]:
+def _token_rows(call: Call[Any], inputs: Inputs, normalize: Norm) -> Steps[Embeddings]:
     result: dict[int, Floats] = {}
 
     def read(indices: list[int], pack: list[Input]) -> None:
@@ -171,8 +185,5 @@ def _token_rows(call: Call[Any], inputs: Inputs, normalize: bool) -> Steps[Embed
     return [result[index] for index in range(len(inputs))]
 
 
-def _read(call: Call[Any], pack: list[Input], normalize: bool) -> Floats:
-    rows = call.read([item.tokens for item in pack])
-    if normalize:
-        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    return rows
+def _read(call: Call[Any], pack: list[Input], normalize: Norm) -> Floats:
+    return norms.apply(call.read([item.tokens for item in pack]), normalize)

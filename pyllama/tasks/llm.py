@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -16,28 +16,36 @@ import numpy as np
 from pyllama import _checks
 from pyllama._progress import Progress, reporting
 from pyllama.chat import messages as chat_messages
-from pyllama.chat.messages import Messages
+from pyllama.chat.messages import Message, Messages
 from pyllama.chat.options import ChatOptions, RenderOptions
 from pyllama.chat.prompt import Prompt, PromptLike
-from pyllama.chat.templates import TemplateLike, source_of
-from pyllama.core import adapters, context_params
+from pyllama.chat.templates import TemplateInfo, TemplateLike, source_of
+from pyllama.core import context_params
+from pyllama.core.adapters import Blend, Change, blend
 from pyllama.core.engine import Floats
 from pyllama.core.handle import Closeable
 from pyllama.core.media import Audio, Image, Media
+from pyllama.core.memory import Kind
 from pyllama.core.options import ModelOptions
+from pyllama.core.projector import Modalities, Settings
 from pyllama.errors import ClosedError
 from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Job
+from pyllama.runtime.jobs import Clearing, Job
 from pyllama.runtime.options import GenerationOptions
+from pyllama.runtime.prefix_cache import Allowance
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
 from pyllama.sources.model import Model
-from pyllama.tasks import conversation_file, scoring
+from pyllama.tasks import conversation_file, norms, prompt_files, scoring
+from pyllama.tasks import defaults as request_defaults
 from pyllama.tasks.conversation import Conversation, Overflow, Schema
+from pyllama.tasks.defaults import DefaultAdapters
 from pyllama.tasks.many import run_many
+from pyllama.tasks.norms import Norm
 from pyllama.tasks.preparer import Options, Preparer
-from pyllama.tasks.results import Reply, Score, Status, Value
+from pyllama.tasks.results import Reply, Score, Value
 from pyllama.tasks.setup import Draft, LLMOptions, ProjectorSource, Setup, open_draft, open_model
+from pyllama.tasks.status import Status, StatusStream, status_of
 from pyllama.tasks.stream import Stream
 from pyllama.tasks.transcript import Transcript
 
@@ -49,12 +57,20 @@ _OWN_KEYWORDS = (
     "parallel",
     "cache_tokens",
     "checkpoint_bytes",
+    "max_checkpoints",
     "template",
     "projector",
+    "projector_gpu",
+    "image_min_tokens",
+    "image_max_tokens",
     "draft",
+    "adapters",
+    "defaults",
+    "prompt_pause",
     "progress",
 )
 _ERRORS = _checks.Choice({"raise": False, "return": True})
+_TEMPLATES_KEPT = 8
 
 
 class LLM(Closeable):
@@ -76,9 +92,16 @@ class LLM(Closeable):
         parallel: int = 4,
         cache_tokens: int | None = None,
         checkpoint_bytes: int = 512 * 2**20,
+        max_checkpoints: int | None = None,
         template: TemplateLike | None = None,
         projector: Source | bool | None = True,
+        projector_gpu: bool = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
         draft: Draft = True,
+        adapters: DefaultAdapters | None = None,
+        defaults: ChatOptions | None = None,
+        prompt_pause: float = 0,
         progress: Progress = False,
         **settings: Unpack[LLMOptions],
     ) -> None:
@@ -86,7 +109,11 @@ class LLM(Closeable):
         given = {name: value for name, value in settings.items() if value is not None}
         loading = {name: given.pop(name) for name in ModelOptions.__annotations__ if name in given}
         self.parallel = _checks.integer("parallel", parallel, 1, context_params.MAX_SEQUENCES)
-        checkpoint_bytes = _checks.integer("checkpoint_bytes", checkpoint_bytes, 0, sys.maxsize)
+        checkpoints = _allowance(checkpoint_bytes, max_checkpoints)
+        pause = _checks.Number(0, 1)("prompt_pause", prompt_pause)
+        seeing = Settings(projector_gpu, image_min_tokens, image_max_tokens).checked()
+        self._defaults = request_defaults.checked(defaults)
+        self._cancellations = 0
         template = None if template is None else source_of(template)
 
         with ExitStack() as owned:
@@ -95,17 +122,69 @@ class LLM(Closeable):
                 self.model, n_ctx, min(self.parallel, 2), cache_tokens
             )
             drafter = open_draft(draft, self.model, progress, owned)
-            media = ProjectorSource(
-                projector, source, self.model, settings.get("threads"), progress
-            )
-            owned.callback(media.close)
+            self._media = ProjectorSource(source, self.model, settings.get("threads"), progress)
+            owned.callback(self._media.close)
+            self._media.choose(projector, seeing)
+            self._adapters = request_defaults.open_adapters(self.model, adapters)
             self._setup = Setup(
-                self.model, drafter, n_ctx, self.parallel, pool, checkpoint_bytes, given
+                self.model, drafter, n_ctx, self.parallel, pool, checkpoints, pause, given
             )
             self._workers = {os.getpid(): self._setup.start()}
             self._finalizer = weakref.finalize(self, _shut_down, self._workers, owned.pop_all())
         self.n_ctx = self._worker.scheduler.context.max_positions
-        self._preparer = Preparer(self._worker.scheduler.context, template, media)
+        new = functools.partial(Preparer, self._worker.scheduler.context, projector=self._media)
+        self._preparer = new(template)
+        self._other_preparer = functools.lru_cache(_TEMPLATES_KEPT)(new)
+
+    @property
+    def adapters(self) -> dict[Change, float]:
+        """Those of a request that names none, with their scales. Setting them takes paths too."""
+        return dict(self._adapters)
+
+    @adapters.setter
+    def adapters(self, adapters: DefaultAdapters | None) -> None:
+        _ = self._worker
+        self._adapters = request_defaults.open_adapters(self.model, adapters)
+
+    @property
+    def threads(self) -> int:
+        """It may be set from any thread, and takes effect at the next step."""
+        return self._worker.scheduler.context.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        for context in self._worker.contexts:
+            context.threads = threads
+
+    @property
+    def memory_kind(self) -> Kind:
+        return self._worker.scheduler.context.memory.kind
+
+    @property
+    def template_info(self) -> TemplateInfo | None:
+        """What the chat template can do, or None if there is none that works."""
+        _ = self._worker
+        return self._preparer.renderer.info
+
+    @property
+    def modalities(self) -> Modalities:
+        """This loads the model's own projector, if it has one."""
+        _ = self._worker
+        projector = self._media.find()
+        return projector.modalities if projector else Modalities()
+
+    def set_projector(
+        self,
+        projector: Source | bool | None,
+        *,
+        projector_gpu: bool = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
+    ) -> None:
+        """Replace the projector. False frees it."""
+        _ = self._worker
+        settings = Settings(projector_gpu, image_min_tokens, image_max_tokens).checked()
+        self._media.choose(projector, settings)
 
     def chat(
         self,
@@ -124,7 +203,7 @@ class LLM(Closeable):
         schema: type[Value] | Schema = None,
         **options: Unpack[GenerationOptions],
     ) -> Reply[Value]:
-        """Continue a str, a Raw str, a Prompt or token ids."""
+        """Continue a str, a Raw str, a Prompt, token ids, or a list of strs and media."""
         return self.stream_complete(prompt, schema=schema, **options).result()
 
     async def achat(
@@ -152,8 +231,9 @@ class LLM(Closeable):
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Stream[Value]:
-        prepare = functools.partial(self._preparer.chat, chat_messages.copied(messages))
-        return self._start(prepare, ChatOptions, schema, options)
+        return self._start(
+            Preparer.chat, chat_messages.copied(messages), ChatOptions, schema, options
+        )
 
     def stream_complete(
         self,
@@ -162,10 +242,8 @@ class LLM(Closeable):
         schema: type[Value] | Schema = None,
         **options: Unpack[GenerationOptions],
     ) -> Stream[Value]:
-        prepare = functools.partial(
-            self._preparer.completion, prompt.copy() if isinstance(prompt, list) else prompt
-        )
-        return self._start(prepare, GenerationOptions, schema, options)
+        copy = prompt.copy() if isinstance(prompt, list) else prompt
+        return self._start(Preparer.completion, copy, GenerationOptions, schema, options)
 
     @overload
     def chat_many(
@@ -235,13 +313,31 @@ class LLM(Closeable):
         """The prompt that `chat` would read."""
         _ = self._worker
         checked = _checks.checked(options, RenderOptions)
-        return self._preparer.render(chat_messages.checked(messages), checked).prompt
+        return self._render(chat_messages.checked(messages), checked)
 
-    def embed_media(self, media: Image | Audio) -> Floats:
+    def tokenize(self, prompt: PromptLike) -> Prompt:
+        """The prompt that `complete` would read."""
+        _ = self._worker
+        return self._preparer.tokenized(prompt)
+
+    def embed_media(self, media: Image | Audio, *, normalize: Norm = False) -> Floats:
         """The rows that the model reads in place of an image or audio."""
         _ = self._worker
         _checks.instance("media", media, Media, "an Image or an Audio")
-        return np.concatenate([span.rows for span in self._preparer.renderer.project(media).spans])
+        norm, spans = norms.checked(normalize), self._preparer.renderer.project(media).spans
+        return norms.apply(np.concatenate([span.rows for span in spans]), norm)
+
+    def save_state(self, path: str | os.PathLike[str], prompt: PromptLike) -> int:
+        """Write what reading a prompt gives, up to its first medium. Returns its length in tokens."""
+        return prompt_files.save(self._worker, path, self.tokenize(prompt).tokens, self._blend())
+
+    def load_state(self, path: str | os.PathLike[str]) -> list[int]:
+        """Put a saved state into the prefix cache, and return its tokens."""
+        return prompt_files.load(self._worker, path, self._blend())
+
+    def clear_cache(self) -> None:
+        """Forget all that has been read. It takes its turn in the queue."""
+        self._worker.run([Clearing(Channel())])
 
     def conversation(
         self,
@@ -281,27 +377,26 @@ class LLM(Closeable):
         worker, encoder = self._worker, self._preparer.renderer.encoder
         prefix = encoder.prompt(prompt)
         tails = _checks.items("continuations", continuations, "a list of continuations")
-        return scoring.score(
-            worker, [prefix + encoder.continuation(tail) for tail in tails], len(prefix), self.n_ctx
-        )
+        texts = [prefix + encoder.continuation(tail) for tail in tails]
+        return scoring.score(worker, texts, len(prefix), self.n_ctx, self._blend())
 
     def perplexity(self, text: PromptLike) -> float:
         """Over every token but the first, which is BOS if the model has one."""
         worker, tokens = self._worker, self._preparer.renderer.encoder.prompt(text)
-        logprob, each = scoring.score(worker, [tokens], 1, self.n_ctx)[0]
+        logprob, each = scoring.score(worker, [tokens], 1, self.n_ctx, self._blend())[0]
         return math.exp(min(-logprob / len(each), 700))
 
     def status(self) -> Status:
-        worker = self._worker
-        scheduler = worker.scheduler
-        return Status(
-            running=sum(not job.channel.ended for job in scheduler.admitted.copy()),
-            queued=len(worker.channels_waiting),
-            parallel=self.parallel,
-            cached_tokens=sum(len(slot.tokens) for slot in scheduler.cache.slots),
-            cache_tokens=scheduler.context.cache_tokens,
-            checkpoint_bytes=scheduler.cache.checkpoint_bytes,
-        )
+        return status_of(self._worker)
+
+    def watch(self) -> StatusStream:
+        """The status now and after each change, for `for` or `async for`."""
+        return StatusStream(self._worker, self)
+
+    def cancel(self) -> None:
+        """End every reply that is running or queued. The LLM stays open."""
+        self._cancellations += 1
+        self._worker.cancel_replies()
 
     @property
     def closed(self) -> bool:
@@ -322,17 +417,31 @@ class LLM(Closeable):
                 worker.stop()
         return self._workers[process]
 
+    def _blend(self, own: Mapping[Change, float] | None = None) -> Blend:
+        return blend(self.model, self._adapters if own is None else own)
+
+    def _preparer_for(self, options: Options) -> Preparer:
+        template = options.get("template")
+        return self._preparer if template is None else self._other_preparer(template)
+
+    def _render(self, messages: list[Message], options: dict[str, Any]) -> Prompt:
+        options = request_defaults.merged(self._defaults, options)
+        return self._preparer_for(options).render(messages, options).prompt
+
     def _start(
         self,
-        prepare: Callable[[Options, Transcript], Job],
+        method: Callable[[Preparer, Any, Options, Transcript], Job],
+        prompt: object,
         table: type,
         schema: object,
         given: Options,
     ) -> Stream[Any]:
         options, worker = _checks.checked(given, table, beside=["schema"]), self._worker
         options |= {} if schema is None else {"schema": schema}
+        options = request_defaults.merged(self._defaults, options)
+        prepare = functools.partial(method, self._preparer_for(options), prompt)
         # Now, so that an adapter may be closed as soon as this call returns.
-        options["adapters"] = adapters.blend(self.model, options.get("adapters", {}))
+        options["adapters"] = self._blend(options.get("adapters"))
         transcript = Transcript(Channel(), with_logprobs=options.get("logprobs") is not None)
         stream: Stream[Any] = Stream(transcript, self)
         if _in_event_loop():
@@ -357,6 +466,7 @@ class LLM(Closeable):
         )
         items = _checks.items("prompts", prompts, "a list of prompts")
         keep_errors = _ERRORS("errors", errors)
+        cancellations = self._cancellations
         with reporting(progress, "Generating") as report:
             return run_many(
                 items,
@@ -364,7 +474,15 @@ class LLM(Closeable):
                 2 * self.parallel,
                 report,
                 keep_errors=keep_errors,
+                is_called_off=lambda: self._cancellations != cancellations,
             )
+
+
+def _allowance(size: int, number: int | None) -> Allowance:
+    return Allowance(
+        _checks.integer("checkpoint_bytes", size, 0, sys.maxsize),
+        sys.maxsize if number is None else _checks.integer("max_checkpoints", number),
+    )
 
 
 def _in_event_loop() -> bool:

@@ -20,6 +20,7 @@ def run_many(
     report: Report,
     *,
     keep_errors: bool,
+    is_called_off: Callable[[], bool],
 ) -> list[Reply | Exception]:
     """The results in order. With only `window` queued, other callers get their turn too."""
     results: dict[int, Reply | Exception] = {}
@@ -35,9 +36,11 @@ def run_many(
                 if starting:
                     streams[index] = start(items[index])
                     streams[index]._channel.watch(functools.partial(ended.put, index))
+                    if is_called_off():
+                        streams[index].cancel()
                     continue
                 results[index] = reply = streams.pop(index).result()
-                if reply.finish_reason == "cancelled":
+                if reply.finish_reason == "cancelled" and not is_called_off():
                     raise ClosedError("this LLM is closed")
             except Exception as error:
                 if not keep_errors:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from pyllama import _checks
 from pyllama.chat.markup import Markup
 from pyllama.chat.messages import Message, decoded
 from pyllama.chat.options import inputs_for, reasoning_budget
@@ -15,6 +16,7 @@ from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.renderer import Rendered, Renderer
 from pyllama.chat.tools import tools_of
 from pyllama.core.grammar import GrammarState
+from pyllama.core.media import Media
 from pyllama.core.projector import Projector
 from pyllama.core.stepper import Stepper
 from pyllama.core.template import Inputs, Rendering
@@ -23,6 +25,8 @@ from pyllama.runtime.constraints import Both, Constraint, Gbnf, Lenient, Opening
 from pyllama.runtime.jobs import Generation
 from pyllama.runtime.options import defaults_for, make_sampler
 from pyllama.runtime.reasoning import Budgeted, Framed
+from pyllama.runtime.shifting import Shifting
+from pyllama.runtime.triggers import Triggered
 from pyllama.tasks.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -30,11 +34,14 @@ if TYPE_CHECKING:
 
 Options = Mapping[str, Any]
 _CONSTRAINTS = ("schema", "regex", "choices", "grammar")
+_SMALLEST_SHIFT = 4
 # For Qwen's syntax, upstream repeats this rule even when asked for a single call.
 _ONE_CALL = "\ntool-calls ::= (tool-call space)"
 
 
 class Preparer:
+    """For one chat template, since that decides which tokens are markers."""
+
     def __init__(
         self, context: Stepper, template: str | None, projector: Callable[[], Projector]
     ) -> None:
@@ -48,26 +55,44 @@ class Preparer:
     def completion(
         self, prompt: PromptLike, options: Options, transcript: Transcript
     ) -> Generation:
+        constraint = self._constraint(options, transcript)
+        return self._job(self.tokenized(prompt), options, transcript, constraint, ())
+
+    def tokenized(self, prompt: PromptLike) -> Prompt:
+        """With a list of tokens that is the caller's to change."""
         encoder = self.renderer.encoder
-        if isinstance(prompt, Prompt) and prompt._spans:
-            if prompt._projector is not self.renderer.projector():
-                raise InvalidArgumentError("this Prompt's media were rendered by another LLM")
-            checked = dataclasses.replace(prompt, tokens=encoder.with_media(prompt))
-        else:
-            checked = Prompt("", encoder.prompt(prompt))
-        if isinstance(prompt, str) and self.first_token is not None:
-            checked.tokens.extend(self._vocab._closing)
-        return self._job(checked, options, transcript, self._constraint(options, transcript), ())
+        if isinstance(prompt, str):
+            closing = [] if self.first_token is None else self._vocab._closing
+            return Prompt(prompt, [*encoder.prompt(prompt), *closing])
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Media):
+            wanted = "a str, an Image or an Audio"
+            for part in (part for part in prompt if not isinstance(part, str | Media)):
+                raise _checks.invalid("each part of a prompt", wanted, part)
+            return self.renderer.joined(prompt)
+        if not isinstance(prompt, Prompt):
+            return Prompt("", encoder.prompt(prompt))
+        if prompt._spans and prompt._projector is not self.renderer.projector():
+            raise InvalidArgumentError(
+                "this Prompt's media were rendered by another LLM or projector"
+            )
+        tokens = encoder.with_media(prompt) if prompt._spans else encoder.prompt(prompt)
+        return dataclasses.replace(prompt, tokens=tokens)
 
     def chat(self, messages: list[Message], options: Options, transcript: Transcript) -> Generation:
         transcript.tools = tools_of(options.get("tools", ()))
         inputs = self._inputs(decoded(messages), {**options, "tools": transcript.tools.values()})
         prompt, syntax = self.renderer.render(inputs)
+        if not inputs.opens_reply:  # what follows is no reply, and has no format
+            return self.completion(prompt, options, transcript)
         uses_tools = bool(inputs.tools) and inputs.tool_choice != "none"
-        if uses_tools or syntax.markup or syntax.reasoning_ends:
-            transcript.parser = Parser(syntax, continues=inputs.continues)
+        has_markup = bool(syntax.markup or syntax.reasoning_ends)
+        splits = options.get("split_reasoning", True)
+        if uses_tools or (has_markup and splits):
+            transcript.parser = Parser(syntax, continues=inputs.continues, splits_reasoning=splits)
 
-        markup, budget = self.renderer.markup(inputs, syntax), reasoning_budget(options)
+        budget = reasoning_budget(options)
+        last_thought = options.get("thinking_message", "") if budget else ""
+        markup = self.renderer.markup(inputs, syntax, last_thought)
         constraint = self._constraint(options, transcript)
         if constraint and uses_tools:
             raise InvalidArgumentError(
@@ -75,7 +100,9 @@ class Preparer:
             )
         if uses_tools:
             constraint = self._calling(inputs, syntax, markup, budget)
-        elif constraint and transcript.parser:
+        elif isinstance(constraint, Triggered):
+            constraint = Budgeted(constraint, markup.frame(to_answer=True), self._vocab, budget)
+        elif constraint and has_markup:
             constraint = Framed(constraint, markup.frame(to_answer=True), self._vocab, budget)
             transcript.answer = constraint.answer
         elif syntax.reasoning_ends and budget is not None:
@@ -106,7 +133,13 @@ class Preparer:
         visible: Collection[int],
     ) -> Generation:
         tokens, source = prompt.tokens, []
-        require_room(len(tokens), len(tokens) + (self.first_token is None), self._n_ctx)
+        shifts = options.get("context_shift", False)
+        if shifts and (self.first_token is not None or self._n_ctx < _SMALLEST_SHIFT):
+            raise UnsupportedError(
+                f"context_shift needs a model with no encoder, and n_ctx of {_SMALLEST_SHIFT} or more"
+            )
+        needed = 0 if shifts else len(tokens) + (self.first_token is None)
+        require_room(len(tokens), needed, self._n_ctx)
         for count in (len(span.rows) for span in prompt._spans if span.at_once):
             if count > self._n_ubatch:
                 message = (
@@ -116,32 +149,41 @@ class Preparer:
         if self.first_token is not None:
             tokens, source, options = [self.first_token], tokens, {**options, "cache": False}
             transcript.starts_a_text = constraint is None
-        if "grammar" in options:  # it reads a control token as its spelling, so the text must too
-            visible = self._vocab.control_tokens
-        sampler = make_sampler(options, self._defaults, self._vocab)
-        job = Generation(
+        return (Shifting if shifts else Generation)(
             transcript.channel,
             tokens,
-            sampler,
+            make_sampler(options, self._defaults, self._vocab),
             self._vocab,
             self._n_ctx,
             options,
             constraint,
-            visible,
+            self._visible(options, visible),
+            spans=prompt._spans,
+            source=source,
         )
-        job.blend, job.spans, job.source = options["adapters"], prompt._spans, source
-        job.channel.tally.prompt_tokens = len(source) or job.n_prompt
-        return job
+
+    def _visible(self, options: Options, markup: Collection[int]) -> Collection[int]:
+        """A grammar reads a control token as its spelling, so the text must too."""
+        if (shown := options.get("show_tokens")) is True or "grammar" in options:
+            return self._vocab.control_tokens
+        if not shown:
+            return markup
+        return {*markup, *(token for text in shown for token in self.renderer.encoder.markup(text))}
 
     def _constraint(self, options: Options, transcript: Transcript) -> Constraint | None:
         given = [name for name in _CONSTRAINTS if name in options]
+        if options.get("grammar_triggers") and "grammar" not in given:
+            raise InvalidArgumentError("grammar_triggers needs a grammar")
         if not given:
             return None
         if len(given) > 1:
             raise InvalidArgumentError(f"{' and '.join(given)} cannot be used together")
         transcript.convert = str
         if "grammar" in options:
-            return Gbnf(GrammarState(self._vocab, options["grammar"]))
+            grammar = Gbnf(GrammarState(self._vocab, options["grammar"]))
+            if triggers := options.get("grammar_triggers"):
+                return Triggered(grammar, triggers, self._vocab, self.renderer.encoder.spell)
+            return grammar
 
         from pyllama.runtime import guidance  # slow to import
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -56,21 +56,27 @@ class Reranker(EncoderTask):
         query: str,
         documents: Iterable[str],
         *,
+        normalize: bool = False,
         truncate: bool = False,
         progress: Progress = False,
     ) -> Floats:
         """The model's logit for each document, in order. From a yes and a no, it is the log-odds."""
-        return self._run(self._scoring(self._inputs(query, documents, truncate)), progress)
+        return self._run(
+            self._scoring(self._inputs(query, documents, truncate), normalize), progress
+        )
 
     async def ascore(
         self,
         query: str,
         documents: Iterable[str],
         *,
+        normalize: bool = False,
         truncate: bool = False,
         progress: Progress = False,
     ) -> Floats:
-        return await self._arun(self._scoring(self._inputs(query, documents, truncate)), progress)
+        return await self._arun(
+            self._scoring(self._inputs(query, documents, truncate), normalize), progress
+        )
 
     def rank(
         self,
@@ -78,11 +84,14 @@ class Reranker(EncoderTask):
         documents: Iterable[str],
         *,
         top: int | None = None,
+        normalize: bool = False,
         truncate: bool = False,
         progress: Progress = False,
     ) -> list[Ranked]:
         """The documents, or the `top` of them, best first."""
-        return self._run(self._ranking(self._inputs(query, documents, truncate), top), progress)
+        return self._run(
+            self._ranking(self._inputs(query, documents, truncate), top, normalize), progress
+        )
 
     async def arank(
         self,
@@ -90,10 +99,11 @@ class Reranker(EncoderTask):
         documents: Iterable[str],
         *,
         top: int | None = None,
+        normalize: bool = False,
         truncate: bool = False,
         progress: Progress = False,
     ) -> list[Ranked]:
-        work = self._ranking(self._inputs(query, documents, truncate), top)
+        work = self._ranking(self._inputs(query, documents, truncate), top, normalize)
         return await self._arun(work, progress)
 
     def _inputs(self, query: str, documents: Iterable[str], truncate: bool) -> Inputs:
@@ -101,15 +111,22 @@ class Reranker(EncoderTask):
         items = _checks.items("documents", documents, "a list of str")
         return Inputs(self._tokenizer, "documents", items, self._cut(truncate), query=query)
 
-    def _scoring(self, inputs: Inputs) -> Work[Floats]:
-        return lambda call: self._scores(call, inputs)
+    def _scoring(self, inputs: Inputs, normalize: bool) -> Work[Floats]:
+        shown = _scale(normalize)
 
-    def _ranking(self, inputs: Inputs, top: int | None) -> Work[list[Ranked]]:
+        def work(call: Call[Floats]) -> Steps[Floats]:
+            return shown((yield from self._scores(call, inputs)))
+
+        return work
+
+    def _ranking(self, inputs: Inputs, top: int | None, normalize: bool) -> Work[list[Ranked]]:
+        shown = _scale(normalize)
         top = None if top is None else _checks.integer("top", top)
 
         def work(call: Call[list[Ranked]]) -> Steps[list[Ranked]]:
             scores = yield from self._scores(call, inputs)
             best = np.argsort(-scores, kind="stable")[:top].tolist()
+            scores = shown(scores)
             return [Ranked(index, float(scores[index]), inputs.items[index]) for index in best]
 
         return work
@@ -119,3 +136,10 @@ class Reranker(EncoderTask):
         if len(labels := self._head.labels) == 1:
             return logits[:, 0]
         return logits[:, labels.index("yes")] - logits[:, labels.index("no")]
+
+
+def _scale(normalize: bool) -> Callable[[Floats], Floats]:
+    """The sigmoid, in a form that cannot overflow; or the logits as they are."""
+    if _checks.boolean("normalize", normalize):
+        return lambda logits: np.exp(-np.logaddexp(np.float32(0), -logits))
+    return lambda logits: logits

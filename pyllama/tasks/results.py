@@ -39,6 +39,8 @@ class Usage:
     drafted_tokens: int
     accepted_tokens: int
     """Those of the drafted tokens that were right."""
+    dropped_tokens: int = 0
+    """Those that `context_shift` took out of the model's sight."""
 
     @property
     def total_tokens(self) -> int:
@@ -52,6 +54,10 @@ class Timings:
     queue: float
     prompt: float
     generation: float
+
+    @property
+    def total(self) -> float:
+        return self.queue + self.prompt + self.generation
 
 
 @dataclass(frozen=True)
@@ -126,14 +132,3 @@ def _as_message(call: ToolCall) -> dict[str, Any]:
 class Score(NamedTuple):
     logprob: float
     token_logprobs: list[float]
-
-
-@dataclass(frozen=True)
-class Status:
-    running: int
-    queued: int
-    parallel: int
-    cached_tokens: int
-    """Held in all slots, counting a shared token once for each."""
-    cache_tokens: int
-    checkpoint_bytes: int

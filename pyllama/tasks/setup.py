@@ -7,17 +7,18 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pyllama._progress import Progress
 from pyllama.core.memory import _kind_of
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ComputeOptions, ModelOptions
-from pyllama.core.projector import Projector
+from pyllama.core.projector import Projector, Settings
 from pyllama.core.stepper import Stepper, has_encoder
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.drafting import Drafter, DraftModel, ModelDrafter, NgramDrafter
+from pyllama.runtime.pacing import PacedScheduler
+from pyllama.runtime.prefix_cache import Allowance
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.runtime.waves import WaveScheduler
 from pyllama.runtime.worker import Worker
@@ -75,35 +76,41 @@ def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack
 
 
 class ProjectorSource:
-    """A projector that was named is loaded at once, and the model's own when media first come."""
+    """A projector that was named is loaded at once, and the model's own when it is first needed."""
 
     def __init__(
-        self,
-        choice: Source | bool | None,
-        source: Source | Model,
-        model: Model,
-        threads: int | None,
-        progress: Progress,
+        self, source: Source | Model, model: Model, threads: int | None, progress: Progress
     ) -> None:
-        self._open = functools.partial(Projector, model, n_threads=threads)
-        self._source = (model.path if isinstance(source, Model) else source) if choice else None
+        self._open = functools.partial(Projector, model, n_threads=threads, progress=progress)
+        self._own = model.path if isinstance(source, Model) else source
         self._progress = progress
         self._lock = threading.RLock()
         self._projector: Projector | None = None
+        self._looks_for_own = False
+        self._settings = Settings()
+
+    def choose(self, choice: Source | bool | None, settings: Settings) -> None:
+        """If the new one cannot be loaded, the old one stays."""
+        loaded = None
         if choice is not None and not isinstance(choice, bool):
-            path = resolve_projector(choice, progress=progress) or resolve(
-                choice, progress=progress
-            )
-            self._projector = self._open(path)
+            path = resolve_projector(choice, progress=self._progress)
+            path = path or resolve(choice, progress=self._progress)
+            loaded = self._open(path, settings=settings)
+        with self._lock:
+            self.close()
+            self._projector, self._looks_for_own, self._settings = loaded, choice is True, settings
+
+    def find(self) -> Projector | None:
+        with self._lock:
+            if self._projector is None and self._looks_for_own:
+                path = resolve_projector(self._own, progress=self._progress)
+                self._projector = self._open(path, settings=self._settings) if path else None
+            return self._projector
 
     def __call__(self) -> Projector:
-        with self._lock:
-            if self._projector is None:
-                path = self._source and resolve_projector(self._source, progress=self._progress)
-                if not isinstance(path, Path):
-                    raise UnsupportedError("images and audio need a projector: pass projector=")
-                self._projector = self._open(path)
-            return self._projector
+        if (projector := self.find()) is None:
+            raise UnsupportedError("images and audio need a projector: pass projector=")
+        return projector
 
     def close(self) -> None:
         if self._projector:
@@ -119,16 +126,28 @@ class Setup:
     n_ctx: int
     parallel: int
     cache_tokens: int
-    checkpoint_bytes: int
+    checkpoints: Allowance
+    prompt_pause: float
     settings: Mapping[str, Any]
 
     def start(self) -> Worker:
-        with ExitStack() as contexts:
+        with ExitStack() as on_failure:
             context = self._context(self.model, self.parallel, self.cache_tokens, self.settings)
-            contexts.enter_context(context)
-            kind = Scheduler if context.first_token is None else WaveScheduler
-            scheduler = kind(context, self.checkpoint_bytes, self._drafter(context, contexts))
-            return Worker(scheduler, contexts.pop_all().close)
+            contexts = [on_failure.enter_context(context)]
+            new_drafter: Callable[[], Drafter] | None = NgramDrafter if self.draft else None
+            if draft := self._draft_model(context, on_failure):
+                contexts.append(draft.context)
+                new_drafter = functools.partial(ModelDrafter, draft)
+            worker = Worker(self._scheduler(context, new_drafter), contexts)
+            on_failure.pop_all()
+            return worker
+
+    def _scheduler(self, context: Stepper, new_drafter: Callable[[], Drafter] | None) -> Scheduler:
+        if context.first_token is not None:
+            return WaveScheduler(context, self.checkpoints, None)
+        if not self.prompt_pause:
+            return Scheduler(context, self.checkpoints, new_drafter)
+        return PacedScheduler(context, self.checkpoints, new_drafter, self.prompt_pause)
 
     def _context(
         self, model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]
@@ -142,11 +161,10 @@ class Setup:
             raise wrong_kind(model, "LLM needs a model that predicts the next token")
         return context
 
-    def _drafter(self, target: Stepper, contexts: ExitStack) -> Callable[[], Drafter] | None:
-        if target.first_token is not None:
+    def _draft_model(self, target: Stepper, contexts: ExitStack) -> DraftModel | None:
+        can_draft = target.first_token is None and target.rewinds_a_step
+        if isinstance(self.draft, bool) or not can_draft:
             return None
-        if isinstance(self.draft, bool) or not target.rewinds_a_step:
-            return NgramDrafter if self.draft else None
         context = self._context(self.draft, 1, self.n_ctx, {**self.settings, "swa_full": True})
         contexts.enter_context(context)
         is_usable = context.rewinds_a_step and context.first_token is None
@@ -154,5 +172,4 @@ class Setup:
             raise UnsupportedError(
                 f"a draft model needs memory that can rewind, and room for {self.n_ctx} tokens"
             )
-        cost = self.draft.weight_bytes / self.model.weight_bytes
-        return functools.partial(ModelDrafter, DraftModel(context, cost))
+        return DraftModel(context, self.draft.weight_bytes / self.model.weight_bytes)

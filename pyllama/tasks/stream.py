@@ -51,14 +51,26 @@ class Stream(Cancellable, Generic[Value]):
         self._transcript = transcript
         self._channel = transcript.channel
         self._owner = owner  # keeps the LLM running
+        self._errors: list[BaseException] = []
+
+    @property
+    def id(self) -> int:
+        """Which of `LLM.status().requests` it is."""
+        return self._channel.id
 
     def result(self) -> Reply[Value]:
         """Wait for the whole reply."""
         self._channel.wait()
+        if failure := self._failure():
+            del self  # see `_failure`
+            raise failure.pop()
         return self._transcript.reply()
 
     async def aresult(self) -> Reply[Value]:
         await self._channel.await_()
+        if failure := self._failure():
+            del self
+            raise failure.pop()
         transcript = self._transcript
         if transcript.parser or transcript.convert:
             return await in_own_thread(transcript.reply)
@@ -76,6 +88,9 @@ class Stream(Cancellable, Generic[Value]):
                 if pause := transcript.pause:
                     time.sleep(pause)
                 transcript.update()
+        if isinstance(chunk, list):
+            del self
+            raise chunk.pop()
         return chunk
 
     async def __anext__(self) -> Chunk:
@@ -91,17 +106,30 @@ class Stream(Cancellable, Generic[Value]):
                     await in_own_thread(transcript.update)
                 else:
                     transcript.update()
+        if isinstance(chunk, list):
+            del self
+            raise chunk.pop()
         return chunk
 
-    def _take(self, stop: type[Exception]) -> Chunk | None:
+    def _take(self, stop: type[Exception]) -> Chunk | list[BaseException] | None:
         complete = self._transcript.complete
         try:
             return self._transcript.unread.popleft()
         except IndexError:
             if not complete:
                 return None
-        outcome = self._channel.ending.outcome
-        raise outcome if isinstance(outcome, BaseException) else stop
+        return self._failure() or [stop()]
+
+    def _failure(self) -> list[BaseException]:
+        """The error, in a list to pop it from.
+
+        No frame of its traceback may lead back to it, or the cycle would keep the LLM's memory until
+        the next collection. So the stream alone holds it, and whoever raises it lets go of the stream.
+        """
+        if isinstance(outcome := self._channel.ending.outcome, BaseException):
+            self._errors.append(outcome)
+            self._channel.forget_error()
+        return self._errors[:1]
 
 
 async def in_own_thread(function: Callable[[], T]) -> T:

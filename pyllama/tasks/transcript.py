@@ -11,7 +11,7 @@ from typing import Any
 from pyllama import _checks
 from pyllama.chat.parsing import Call, Delta, Parser, Parts
 from pyllama.chat.tools import Tool
-from pyllama.runtime.channel import Channel, Piece, Reason
+from pyllama.runtime.channel import Channel, Piece, Reason, Tally
 from pyllama.tasks.results import Chunk, Logprob, Reply, Timings, ToolCall, Usage
 
 # A parse costs time in proportion to all the output so far. So the next waits this many times as long
@@ -115,7 +115,6 @@ class Transcript:
         tokens = [token for chunk in self._chunks for token in chunk.tokens]
         logprobs = [entry for chunk in self._chunks for entry in chunk.logprobs or ()]
         stop = tally.stop.decode() if tally.stop and reason == "stop" else None
-        started, first = (min(t or finished, finished) for t in (tally.started, tally.first_token))
         value, problem = self._value(parts.text, f"the stop string {stop!r}" if stop else reason)
         return Reply(
             text=parts.text,
@@ -129,8 +128,9 @@ class Transcript:
                 len(tokens),
                 tally.drafted_tokens,
                 tally.accepted_tokens,
+                tally.dropped_tokens,
             ),
-            timings=Timings(started - tally.created, first - started, finished - first),
+            timings=timings_of(tally, finished),
             logprobs=logprobs if self._with_logprobs else None,
             stop=stop,
             _value=value,
@@ -147,6 +147,13 @@ class Transcript:
             return self.convert(exact), None
         except ValueError as error:
             return None, str(error)
+
+
+def timings_of(tally: Tally, until: float) -> Timings:
+    created, started, first = (
+        min(moment or until, until) for moment in (tally.created, tally.started, tally.first_token)
+    )
+    return Timings(started - created, first - started, until - first)
 
 
 def _validated(call: Call, tools: Mapping[str, Tool]) -> ToolCall:

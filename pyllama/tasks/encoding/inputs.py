@@ -19,6 +19,8 @@ class Inputs:
     query: str | None = None
     """Makes a pair with each text."""
     takes_pairs: bool = False
+    framed: bool = True
+    """Whether a lone text gets the vocabulary's special tokens around it."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -34,7 +36,7 @@ class Inputs:
     def input(self, index: int) -> Input:
         texts, n_ctx = self._texts(index), self.tokenizer.n_ctx
         if len(texts) == 1:
-            found = self.tokenizer.single(texts[0], self.cut)
+            found = self.tokenizer.single(texts[0], self.cut, framed=self.framed)
         else:
             found = self.tokenizer.pair(texts[0], texts[1], self.cut)
         if (length := len(found.tokens)) > n_ctx:

@@ -37,6 +37,15 @@ class EncoderTask(Closeable):
     def closed(self) -> bool:
         return not self._finalizer.alive or self.model.closed
 
+    @property
+    def threads(self) -> int:
+        """It may be set from any thread, and takes effect at the next step."""
+        return self._turns.context.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        self._turns.context.threads = threads
+
     def close(self) -> None:
         """Stop every call and free the memory. A Model that was passed in stays open."""
         self._finalizer()

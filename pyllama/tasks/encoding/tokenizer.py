@@ -34,8 +34,8 @@ class Tokenizer:
         self.reach = _CHARACTERS_PER_TOKEN * n_ctx
         """Of a longer text, only as much is tokenized as shows that it does not fit."""
 
-    def single(self, text: str, cut: int | None) -> Input:
-        opening, _, closing, _ = self.frame
+    def single(self, text: str, cut: int | None, *, framed: bool = True) -> Input:
+        opening, closing = (self.frame.opening, self.frame.closing) if framed else ([], [])
         room = None if cut is None else max(cut - len(opening) - len(closing), 1)
         tokens = opening + self._start_of(text)[1][:room] + closing
         return Input(tokens or self._stand_in())

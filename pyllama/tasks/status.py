@@ -1,0 +1,101 @@
+"""What an LLM is doing: now, and as that changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Literal
+
+from pyllama.runtime.channel import Channel
+from pyllama.runtime.worker import Worker
+from pyllama.tasks.results import Timings
+from pyllama.tasks.stream import Cancellable
+from pyllama.tasks.transcript import timings_of
+
+Phase = Literal["queued", "reading", "generating"]
+
+
+@dataclass(frozen=True)
+class RequestStatus:
+    id: int
+    """That of its Stream."""
+    state: Phase
+    prompt_tokens: int
+    """0 until its prompt has been rendered."""
+    completion_tokens: int
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Status:
+    running: int
+    queued: int
+    parallel: int
+    cached_tokens: int
+    """Held in all slots, counting a shared token once for each."""
+    cache_tokens: int
+    checkpoint_bytes: int
+    checkpoints: int
+    requests: list[RequestStatus]
+    """Those that are running or queued, oldest first."""
+
+
+def status_of(worker: Worker) -> Status:
+    scheduler, now = worker.scheduler, perf_counter()
+    # In the order in which a request moves, so that none is missed.
+    phases: dict[Channel, Phase] = dict.fromkeys(worker.channels_waiting, "queued")
+    for channel in (job.channel for job in scheduler.admitted.copy()):
+        phases[channel] = "generating" if channel.tally.first_token else "reading"
+    requests = [
+        RequestStatus(c.id, phase, c.tally.prompt_tokens, len(c.pieces), timings_of(c.tally, now))
+        for c, phase in sorted(phases.items(), key=lambda item: item[0].id)
+        if not c.ended
+    ]
+    queued = sum(request.state == "queued" for request in requests)
+    sizes = scheduler.cache.checkpoint_sizes
+    return Status(
+        running=len(requests) - queued,
+        queued=queued,
+        parallel=scheduler.context.n_seq,
+        cached_tokens=sum(len(slot.tokens) for slot in scheduler.cache.slots),
+        cache_tokens=scheduler.context.cache_tokens,
+        checkpoint_bytes=sum(sizes),
+        checkpoints=len(sizes),
+        requests=requests,
+    )
+
+
+class StatusStream(Cancellable):
+    """The status now, and then whenever a request has come, gone or changed its state.
+
+    A slow reader gets only the latest. It ends when it is cancelled or its LLM is closed.
+    """
+
+    def __init__(self, worker: Worker, owner: object) -> None:
+        self._worker = worker
+        self._owner = owner  # keeps the LLM running
+        self._cancelled = False
+        self._last: list[tuple[int, Phase]] | None = None
+        self._change = Channel()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._change.cancel()
+
+    def __next__(self) -> Status:
+        while (status := self._news(StopIteration)) is None:
+            self._change.wait()
+        return status
+
+    async def __anext__(self) -> Status:
+        while (status := self._news(StopAsyncIteration)) is None:
+            await self._change.await_()
+        return status
+
+    def _news(self, stop: type[Exception]) -> Status | None:
+        self._change = self._worker.changes.upcoming()  # first, so that no change slips between
+        if self._cancelled or self._worker.stopped:
+            raise stop
+        status = status_of(self._worker)
+        last, self._last = self._last, [(request.id, request.state) for request in status.requests]
+        return None if last == self._last else status
