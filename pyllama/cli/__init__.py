@@ -3,8 +3,6 @@
 Every command's module is imported for `--help`, so each imports what is slow only when it runs.
 """
 
-import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +19,7 @@ from pyllama.cli import (
     inspect,
     keywords,
     run,
+    serve,
     terminal,
     tokenize,
 )
@@ -42,10 +41,8 @@ class _Commands(click.Group):
             raise click.ClickException(keywords.as_flags(str(error), command)) from None
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
-        except (
-            BrokenPipeError
-        ):  # the reader has had enough, and the flush at exit must not fail too
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:  # the reader has had enough
+            terminal.drop_unwritable_output()
             ctx.exit()
 
 
@@ -64,6 +61,7 @@ class _Commands(click.Group):
         files.convert,
         files.quantize,
         bench.bench,
+        serve.serve,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
@@ -74,6 +72,7 @@ def commands() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. A command fails by raising `Error` or `click.ClickException`."""
+    terminal.replace_closed_streams()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.complain(message)
         try:
@@ -89,6 +88,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except click.Abort:
             return _INTERRUPTED
         except OSError as error:
+            terminal.drop_unwritable_output()
             terminal.complain(error)
             return 1
     return status or 0

@@ -1,6 +1,7 @@
 """`pyllama batch`."""
 
 import itertools
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from pyllama.tasks import text_files
 from pyllama.tasks.text_files import Line
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")  # an array too, which must not pass for prompts
 
 
 @click.command()
@@ -112,5 +114,5 @@ def _read(file: BinaryIO, encoding: str, layout: str | None) -> tuple[bool, Iter
     lines = text_files.lines(file, encoding)
     first = list(itertools.islice(lines, 1))
     is_named = str(getattr(file, "name", "")).lower().endswith(_JSON_SUFFIXES)
-    looks_so = any(line.text.lstrip().startswith("{") for line in first)
+    looks_so = any(_JSON_START.match(line.text) for line in first)
     return layout == "jsonl" if layout else is_named or looks_so, itertools.chain(first, lines)

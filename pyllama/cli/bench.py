@@ -4,6 +4,7 @@ import dataclasses
 
 import click
 
+import pyllama as pl
 from pyllama.cli import models, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
@@ -29,10 +30,8 @@ _DERIVED = ("total_tokens", "seconds", "prompt_speed", "generation_speed", "spee
 @shared.cache_options
 def bench(source: str | None, as_json: bool, settings: Keywords) -> None:
     """Measure how fast a model reads and generates on this machine."""
-    from pyllama.tasks.bench import bench as measure
-
     source = models.source_or_default(source)
-    result = measure(source, progress=terminal.shows_progress(), **settings)
+    result = pl.bench(source, progress=terminal.shows_progress(), **settings)
     if as_json:
         derived = {name: getattr(result, name) for name in _DERIVED}
         terminal.show_json(dataclasses.asdict(result) | derived)

@@ -21,6 +21,10 @@ _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
 
 
 class Session:
+    _attached: list[pl.Image | pl.Audio]
+    _file: Path | None
+    """Where this conversation was last saved or loaded, which /save may replace."""
+
     def __init__(
         self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
     ) -> None:
@@ -94,8 +98,7 @@ class Session:
 
     def _start_anew(self) -> None:
         self._talk = self._llm.conversation(self._system, overflow="drop_oldest", **self._options)
-        self._file: Path | None = None
-        self._attached: list[pl.Image | pl.Audio] = []
+        self._file, self._attached = None, []
 
     def _help(self) -> None:
         for name, command in COMMANDS.items():
@@ -124,6 +127,7 @@ COMMANDS = {
     "/audio": Command(Session._attach_audio, True, "Attach a sound."),
     "/help": Command(Session._help, False, "Show this list."),
     "/exit": Command(Session._exit, False, "Leave, as Ctrl-D does."),
+    "/quit": Command(Session._exit, False, "The same."),
 }
 
 
@@ -135,4 +139,5 @@ def _unquoted(file: str) -> str:
 def _excerpt(message: dict[str, Any]) -> str:
     content = message["content"] or ""
     parts = content if isinstance(content, list) else [content]
-    return textwrap.shorten(f"{message['role']}: {' '.join(map(str, parts))}", 200)
+    text = " ".join(part["text"] if isinstance(part, dict) else str(part) for part in parts)
+    return textwrap.shorten(f"{message['role']}: {text}", 200)

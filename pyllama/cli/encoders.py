@@ -51,7 +51,7 @@ def embed(
     settings: Keywords,
     **chosen: Any,
 ) -> None:
-    """Print a vector for each text, or for each line of the input."""
+    """Print a vector for each text or input line."""
     named = inputs.many_texts(texts, file, encoding, "texts")
     pooling, progress = chosen.pop("pooling"), terminal.shows_progress()
     with pl.Embedder(source, pooling=pooling, progress=progress, **settings) as embedder:
@@ -86,7 +86,10 @@ def rerank(
     as_json: bool,
     settings: Keywords,
 ) -> None:
-    """Sort documents, or the input's lines, by how well they answer a query."""
+    """Sort documents by how well they answer a query.
+
+    Without DOCUMENTS, each line of the input is one.
+    """
     named = inputs.many_texts(documents, file, encoding, "documents")
     with pl.Reranker(source, progress=terminal.shows_progress(), **settings) as reranker:
         scored = _in_groups(named, lambda group: reranker.score(query, group, truncate=truncate))
@@ -116,7 +119,7 @@ def classify(
     as_json: bool,
     settings: Keywords,
 ) -> None:
-    """Print the likeliest label for each text, or for each line of the input."""
+    """Print the likeliest label for each text or input line."""
     named = inputs.many_texts(texts, file, encoding, "texts")
     progress = terminal.shows_progress()
     with pl.Classifier(source, multi_label=multi_label, progress=progress, **settings) as model:

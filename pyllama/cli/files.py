@@ -16,9 +16,11 @@ from pyllama.errors import ModelError
 @shared.json_option
 def pull(source: str, projector: bool, as_json: bool) -> None:
     """Download and import a model, for use without a network."""
+    from pyllama.core.header import Header
     from pyllama.sources import resolve, resolve_projector
 
     paths = {"path": resolve(source, progress=terminal.shows_progress())}
+    Header.read(paths["path"])  # a damaged file is better found now, with the network at hand
     if projector:
         if (found := resolve_projector(source, progress=terminal.shows_progress())) is None:
             raise ModelError(f"{source} has no projector")
@@ -50,7 +52,7 @@ def convert(
 @click.argument("kind")
 @shared.json_option
 def quantize(source: str, output: str, kind: str, as_json: bool) -> None:
-    """Write a model again with smaller weights, of a KIND such as Q4_K_M."""
+    """Write a smaller model, of a KIND such as Q4_K_M."""
     _show(as_json, path=pl.quantize(source, output, kind, progress=terminal.shows_progress()))
 
 

@@ -27,7 +27,7 @@ def file_options(command: Command) -> Command:
 
 def piped(wanted: str) -> BinaryIO:
     """Stdin, unless that would leave someone at a terminal waiting for nothing."""
-    if sys.stdin is None or sys.stdin.isatty():
+    if sys.stdin.isatty():
         raise click.UsageError(f"Give {wanted} as an argument, with --input, or through a pipe.")
     return sys.stdin.buffer
 
@@ -59,7 +59,10 @@ def many_texts(
 
 
 def text_file(_context: object, _option: object, file: BinaryIO | None) -> str | None:
-    return None if file is None else text_files.whole(file, "utf-8", file.name)
+    if file is None:
+        return None
+    with file:  # click would leave it open if a flag turned out to be wrong
+        return text_files.whole(file, "utf-8", file.name)
 
 
 def json_file(context: object, option: object, file: BinaryIO | None) -> Any:

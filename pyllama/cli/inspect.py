@@ -30,7 +30,7 @@ _brief.maxstring, _brief.maxlist = 72, 8
 @shared.model_options
 @shared.cache_options
 def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> None:
-    """Describe a model and the memory that it needs, without loading it."""
+    """Describe a model and the memory that it needs."""
     info = pl.inspect(source, progress=terminal.shows_progress(), **settings)
     if as_json:
         terminal.show_json(

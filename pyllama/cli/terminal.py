@@ -1,6 +1,7 @@
 """All that the commands print. Neither a model nor a file may drive the terminal through it."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -41,7 +42,10 @@ def show_table(rows: Iterable[tuple[str, object]]) -> None:
 
 def note(text: str = "", *, end: str = "\n") -> None:
     """Anything but a result, on stderr."""
-    print(printable(text), end=end, file=sys.stderr, flush=True)
+    try:
+        print(printable(text), end=end, file=sys.stderr, flush=True)
+    except BrokenPipeError:  # the work goes on, though nobody reads about it
+        drop_unwritable_output()
 
 
 def aside(text: str, *, end: str = "\n") -> None:
@@ -56,3 +60,19 @@ def complain(problem: object) -> None:
 def shows_progress() -> bool:
     """For `progress=`: a bar would only litter a log."""
     return sys.stderr.isatty()
+
+
+def replace_closed_streams() -> None:
+    """Python makes one None if the program was started without it."""
+    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+
+
+def drop_unwritable_output() -> None:
+    """Or Python would try again at exit, and print that it failed."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

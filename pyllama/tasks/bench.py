@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import random
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyllama import _checks
@@ -162,9 +162,9 @@ def _measure(context: Context, prompt_tokens: int, generated_tokens: int) -> tup
 
 
 def _timed(work: Callable[[], None]) -> float:
-    start = time.perf_counter()
+    start = perf_counter()
     work()
-    return time.perf_counter() - start
+    return perf_counter() - start
 
 
 def _speed(tokens: int, seconds: float) -> float:

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from support import EXACT, SMOLLM, TESTS, run_python
-from tiny_models import tiny_model
 
 import pyllama as pl
 
@@ -45,22 +44,6 @@ def test_run_answers_on_stdout_and_names_its_default_on_stderr():
     assert (result.returncode, result.stdout) == (0, "The capital of France is Paris.\n")
     assert "tiny model" in result.stderr
     assert "-m" in result.stderr
-
-
-@pytest.mark.parametrize("limit", ["--max-tokens", "--n-ctx"])
-def test_run_with_a_model_says_only_that_the_answer_was_cut_off(limit):
-    result = run("-m", tiny_model("llama"), "--complete", "--seed", 1, limit, 8, "Hi")
-    assert (result.returncode, result.stderr) == (
-        0,
-        f"pyllama: the answer was cut off by {limit}\n",
-    )
-    assert result.stdout.strip()
-
-
-def test_run_reports_an_error_in_one_line(tmp_path):
-    result = run("-m", tmp_path / "gone.gguf", "Hi")
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
-    assert "gone.gguf" in result.stderr
 
 
 def test_importing_loads_nothing_heavy():

@@ -35,7 +35,10 @@ def parse(text: str, *, is_json: bool) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise InvalidArgumentError(f"not valid JSON at column {error.colno}: {error.msg}") from None
+        raise InvalidArgumentError(
+            f"not valid JSON at column {error.colno}: {error.msg}. "
+            "JSON Lines has one whole object on each line"
+        ) from None
     except (ValueError, RecursionError):
         raise InvalidArgumentError("its JSON is nested too deep, or has a huge number") from None
     if isinstance(value, str):
@@ -70,10 +73,10 @@ def _token(key: str) -> int | str:
     return int(key) if key.isdecimal() and len(key) < 10 else key
 
 
-def _messages(prompt: Any, messages: Any, system: str | None) -> list[Any]:
-    if messages is None:
-        messages = [{"role": "user", "content": _checks.text("prompt", prompt)}]
-    messages = _checks.items("messages", messages, "a list of messages")
+def _messages(prompt: Any, given: Any, system: str | None) -> list[Any]:
+    if given is None:
+        given = [{"role": "user", "content": _checks.text("prompt", prompt)}]
+    messages = _checks.items("messages", given, "a list of messages")
     roles = [message.get("role") for message in messages if isinstance(message, dict)]
     if system is None or not messages or roles[:1] in (["system"], ["developer"]):
         return messages

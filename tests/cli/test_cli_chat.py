@@ -1,0 +1,96 @@
+"""`chat`, through a pipe and in a terminal."""
+
+import os
+import signal
+from pathlib import Path
+
+import PIL.Image
+import pytest
+from tiny_projectors import tiny_projector
+
+import pyllama as pl
+
+GREEDY = ["--temperature", 0, "-n", 4, "--cache-type", "f32"]
+
+
+def saved(model, path):
+    with pl.LLM(model, n_ctx=16, threads=1) as llm:
+        return [(m["role"], m["content"]) for m in llm.load_conversation(path).messages]
+
+
+def test_a_loaded_conversation_carries_on_as_it_would_have(cli, tiny, model):
+    script = "One\r\n\n/save 'my talk'\n/usr/bin is what?\n/clear\n/usr/bin is what?\n/exit\nUnread"
+    first, second, alone = cli(
+        "chat", *tiny, *GREEDY, "--json", "--system", "Be brief.", stdin=script
+    ).records
+    assert saved(model, "my talk") == [
+        ("system", "Be brief."),
+        ("user", "One"),
+        ("assistant", first["text"]),
+    ]
+    loaded = cli("chat", *tiny, *GREEDY, "--json", "--load", "my talk", stdin="/usr/bin is what?")
+    assert loaded.records == [second] != [alone]
+
+
+def test_save_replaces_another_file_only_if_told_to(cli, tiny, model):
+    Path("notes").write_text("mine")
+    assert "/save!" in cli("chat", *tiny, stdin="/save notes").refusal
+    assert Path("notes").read_text() == "mine"
+    assert cli("chat", *tiny, *GREEDY, stdin="/save! notes\nHi\n/SAVE notes").status == 0
+    assert len(saved(model, "notes")) == 2
+
+
+def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli, tiny):
+    outcome = cli("chat", *tiny, *GREEDY, "--n-ctx", 48, "--json", stdin="Go on\n" * 4)
+    assert len(outcome.records) == 4
+    assert "messages were dropped" in outcome.err
+
+
+def test_an_image_goes_with_the_next_message_only(cli, tiny, model):
+    PIL.Image.new("RGB", (32, 32), "red").save("red.png")
+    script = "/image red.png\nOne\n/save talk\n/load talk\nTwo\n/save talk"
+    outcome = cli("chat", *tiny, *GREEDY, "--projector", tiny_projector("vision"), stdin=script)
+    assert "user: <Image 32x32> One\n" in outcome.err
+    first, second = (content for _, content in saved(model, "talk")[::2])
+    assert (first[0], second) == (pl.Image("red.png"), "Two")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs a pseudo-terminal")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_in_a_terminal(pyllama_command, tiny, model, tmp_path):
+    import pexpect
+
+    # Greedy, this model never reaches an end token.
+    flags = ["--n-ctx", "60000", "--temperature", "0"]
+    child = pexpect.spawn(
+        pyllama_command[0],
+        [*pyllama_command[1:], "chat", *tiny, *flags],
+        cwd=tmp_path,
+        env={**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"},
+        encoding="utf-8",
+        timeout=120,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    starts_editing, stops_editing = "\x1b[?2004h", "\x1b[?2004l"  # bracketed paste
+
+    def type_in(keys):
+        child.expect_exact(starts_editing)
+        child.send(keys)
+
+    with child:
+        type_in("Tell me a story\r")
+        child.expect_exact(stops_editing)
+        child.expect("[a-z]{3}")
+        child.sendintr()
+        child.expect_exact("Stopped.")
+        type_in("half typed\x03")
+        type_in("/nonsense\r")
+        child.expect_exact("no command /nonsense")
+        type_in("save talk\x01/\r")  # Ctrl-A goes to the start
+        child.expect_exact("Saved 0 messages")
+        type_in("/load talk\r")
+        child.expect_exact("Loaded 0 messages")
+        type_in("\x04")
+        child.expect(pexpect.EOF)
+        assert child.wait() == 0
+    assert saved(model, tmp_path / "talk") == []
