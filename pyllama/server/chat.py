@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,9 +11,12 @@ from pyllama.server.fields import ChatRequest, Json
 from pyllama.server.generation import LEAST_LOGPROB, Generation
 from pyllama.server.options import chat_options, seed_of
 from pyllama.server.service import Visit
+from pyllama.tasks.inline_media import decoded_within, has_media
 from pyllama.tasks.llm import LLM
 from pyllama.tasks.results import Chunk, Logprob, Reply
+from pyllama.tasks.stream import Stream
 
+MAX_MEDIA_BYTES = 2**29
 # Clients send a reply back with what they, or OpenAI, added to it.
 _NOT_FOR_THE_MODEL = ("parsed", "annotations")
 
@@ -21,18 +25,24 @@ async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
     """Answer a conversation."""
     visit.places.hold(request.n)
     llm = visit.model.task
-    start = await visit.scan(lambda: _starter(llm, request))
-    starts = [functools.partial(start, seed=seed_of(request, index)) for index in range(request.n)]
+    messages, options = await visit.scan(lambda: (_messages(request), chat_options(request)))
+    with_media = await visit.scan(lambda: has_media(messages))
+
+    def start(index: int) -> Stream[Any]:
+        given = decoded_within(messages, MAX_MEDIA_BYTES) if with_media else messages
+        return llm.stream_chat(given, seed=seed_of(request, index), **options)
+
+    starts = [functools.partial(start, index) for index in range(request.n)]
     choices = [_ChatChoice(index, llm.model.vocab) for index in range(request.n)]
+    visit = dataclasses.replace(visit, is_small=False) if with_media else visit
     return await Generation(visit, request, starts, choices).answer()
 
 
-def _starter(llm: LLM, request: ChatRequest) -> functools.partial[Any]:
-    messages = [
+def _messages(request: ChatRequest) -> list[Json]:
+    return [
         {key: value for key, value in message.items() if key not in _NOT_FOR_THE_MODEL}
         for message in request.messages
     ]
-    return functools.partial(llm.stream_chat, messages, **chat_options(request))
 
 
 class _ChatChoice:

@@ -75,8 +75,8 @@ class Generation:
         """
         if self._visit.is_small and len(self._starts) == 1:
             return [running.enter_context(self._starts[0]())]
-        off_loop = self._visit.service.off_loop
-        return [running.enter_context(await off_loop(start)) for start in self._starts]
+        prepared = self._visit.service.prepared
+        return [running.enter_context(await prepared(start)) for start in self._starts]
 
     async def _reply(self, stream: Stream[Any]) -> Reply[Any]:
         reply = await unvalidated_reply(stream)

@@ -17,7 +17,7 @@ from pyllama.tasks.reranker import Reranker
 T = TypeVar("T")
 Task = TypeVar("Task", bound=LLM | Embedder | Reranker, covariant=True)
 
-_THREADS = 2  # few, since each may be decoding an image
+_THREADS = 2  # few, since each may need a lot of memory
 _FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker"}
 
 
@@ -43,9 +43,14 @@ class Service:
         self.started = int(time.time())
         # Not the loop's own, which are the application's and may be busy for long.
         self._threads = ThreadPoolExecutor(_THREADS, "pyllama-server")
+        self._preparers = ThreadPoolExecutor(_THREADS, "pyllama-server-input")
 
     async def off_loop(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function)
+
+    async def prepared(self, start: Callable[[], T]) -> T:
+        """Encoding an image can take many seconds, which other routes must not wait for."""
+        return await asyncio.get_running_loop().run_in_executor(self._preparers, start)
 
     def named(self, name: str | None) -> Served[LLM | Embedder | Reranker] | None:
         return next((model for model in self.models if model.name == name), None)
