@@ -11,7 +11,7 @@ from subprocess import PIPE, Popen, run
 
 import click
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import TESTS, run_python
 
@@ -109,7 +109,8 @@ class Terminal(io.StringIO):
         return True
 
 
-@given(st.lists(st.text(st.sampled_from(HOSTILE + "\x7f") | st.characters(max_codepoint=0x2100))))
+@given(st.lists(st.text(HOSTILE)))
+@example(list(map(chr, range(0x2100))))
 def test_no_way_of_cutting_a_stream_lets_a_control_through(texts):
     overrides = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
     kept = "".join(
