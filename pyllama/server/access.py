@@ -1,5 +1,6 @@
 """Who may ask: the key, and which web pages."""
 
+import functools
 import hashlib
 import hmac
 import ipaddress
@@ -114,6 +115,7 @@ def is_loopback(text: str) -> bool:
     return address is not None and address.is_loopback
 
 
+@functools.lru_cache(64)
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(text)

@@ -9,6 +9,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 import pyllama
 from pyllama import _checks
@@ -20,6 +21,7 @@ from pyllama.server.metrics import Measured, Metrics
 from pyllama.server.queues import Queue
 from pyllama.server.routes import POSTS, Lookups, endpoint
 from pyllama.server.service import Served, Service
+from pyllama.server.turnstile import Turnstile
 from pyllama.tasks.embedder import Embedder
 from pyllama.tasks.llm import LLM
 from pyllama.tasks.reranker import Reranker
@@ -118,6 +120,15 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 class _App(FastAPI):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._turnstile = Turnstile()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":  # not as middleware, which comes after FastAPI's own
+            await self._turnstile.enter()
+        await super().__call__(scope, receive, send)
+
     def openapi(self) -> Json:
         """With the bodies, which FastAPI does not see."""
         document = super().openapi()

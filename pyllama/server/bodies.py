@@ -8,7 +8,6 @@ import numpy as np
 import pydantic
 import pydantic_core
 from fastapi import Request
-from starlette.requests import ClientDisconnect
 
 from pyllama._checks import MAX_DEPTH
 from pyllama.server.errors import Refusal
@@ -25,18 +24,18 @@ async def read(request: Request, limit: int) -> bytes:
         raise Refusal(415, "the body must not be compressed")
     declared = request.headers.get("content-length", "")
     _require_within(int(declared) if declared.isdecimal() else 0, limit)
-    body, chunks = bytearray(), request.stream()
+    body, more = bytearray(), True
     try:
-        while chunk := await asyncio.wait_for(anext(chunks), PATIENCE):  # the last is empty
-            _require_within(len(body) + len(chunk), limit)
-            body += chunk
+        while more:
+            message = await asyncio.wait_for(request.receive(), PATIENCE)
+            if message["type"] == "http.disconnect":
+                raise Refusal(499, "the client has gone")
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            _require_within(len(body), limit)
     except asyncio.TimeoutError:
-        message = f"none of the body arrived for {PATIENCE:g} s"
-        raise Refusal(408, message, headers={"Connection": "close"}) from None
-    except ClientDisconnect:
-        raise Refusal(499, "the client has gone") from None
-    finally:
-        await chunks.aclose()
+        stalled = f"none of the body arrived for {PATIENCE:g} s"
+        raise Refusal(408, stalled, headers={"Connection": "close"}) from None
     return bytes(body)
 
 

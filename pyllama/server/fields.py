@@ -1,5 +1,6 @@
 """What each request may hold. These lists are all that a client can pass on to the library."""
 
+import functools
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator, with_config
@@ -34,15 +35,20 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored}
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known = _names(cls)
         for name in given.keys() - known:
             if name in cls.refused:
                 raise unsupported(name, cls.refused[name])
             try:
-                _checks.reject_unknown([name[:100]], known)
+                _checks.reject_unknown([name[:100]], sorted(known))
             except TypeError as error:
                 raise ValueError(str(error).replace("option", "field", 1)) from None
         return given
+
+
+@functools.cache
+def _names(kind: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 class ModelRequest(Fields):

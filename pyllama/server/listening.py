@@ -34,10 +34,12 @@ def url_of(listener: socket.socket) -> str:
 def server_for(app: FastAPI) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        loop="asyncio",  # whatever else is installed, as it is what the tests run on
         ws="none",
         lifespan="off",
         log_level="warning",
         access_log=False,
+        proxy_headers=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE,
     )

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 
+import httpx
 import pytest
 from serving import BRIEF, CHAT, HELLO, error_of, running
 from support import Gate, wait_until
@@ -79,6 +80,31 @@ def test_two_hundred_clients_each_get_an_answer_or_a_429(llm):
             assert server.post("/tokenize", content="a").status_code == 200
         statuses = [connection.getresponse().status for connection in connections]
         assert sorted(statuses) == [200] * (llm.parallel + 16) + [429] * 180
+
+
+def test_health_overtakes_a_burst(llm):
+    app = create_app(llm)
+
+    async def burst():
+        order = []
+        async with httpx.AsyncClient(
+            transport=httpx.ASGITransport(app), base_url="http://localhost"
+        ) as client:
+
+            async def ask(method, path):
+                await client.request(method, path, content=b"{}")
+                order.append(path)
+
+            crowd = [asyncio.create_task(ask("POST", CHAT)) for _ in range(40)]
+            await asyncio.sleep(0)
+            crowd.pop(20).cancel()
+            for _ in range(12):  # more turns than a request takes
+                await asyncio.sleep(0)
+            await asyncio.gather(ask("GET", "/health"), *crowd)
+        return order
+
+    for _ in range(2):  # an app may outlive a loop
+        assert asyncio.run(burst()).index("/health") < 20
 
 
 def test_choices_take_places_and_every_ending_frees_them(llm):
