@@ -1,6 +1,7 @@
 """Runs an application on uvicorn, until a signal stops it."""
 
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -50,6 +51,8 @@ def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[str], object]
     server = server_for(app)
     # uvicorn raises the signal again once it has finished, which by default kills the process.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    # A second Ctrl-C cancels every request, and uvicorn would print a traceback for each.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
     gc.freeze()  # or each full collection stops every stream while it walks all the modules
     on_ready(url_of(listener))
     server.run([listener])
