@@ -1,4 +1,5 @@
 # The public names. __init__.py reads this file, and imports each on first use.
+from . import backends as backends
 from . import capi as capi
 from . import compat as compat
 from . import samplers as samplers
@@ -14,12 +15,16 @@ from .core.batch import Batch as Batch
 from .core.context import Context as Context
 from .core.devices import Device as Device
 from .core.devices import devices as devices
+from .core.footprint import Footprint as Footprint
+from .core.inspection import ModelInfo as ModelInfo
 from .core.media import Audio as Audio
 from .core.media import Image as Image
 from .core.memory import Memory as Memory
 from .core.projector import Modalities as Modalities
 from .core.sampler import Sampler as Sampler
 from .core.state import State as State
+from .core.system import SystemInfo as SystemInfo
+from .core.system import system_info as system_info
 from .core.vocab import Vocab as Vocab
 from .errors import BackendError as BackendError
 from .errors import ClosedError as ClosedError
@@ -35,7 +40,6 @@ from .runtime.options import GenerationOptions as GenerationOptions
 from .sources import convert as convert
 from .sources import quantize as quantize
 from .sources.model import Model as Model
-from .sources.model import ModelInfo as ModelInfo
 from .sources.model import inspect as inspect
 from .tasks.bench import Benchmark as Benchmark
 from .tasks.bench import bench as bench

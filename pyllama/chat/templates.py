@@ -152,7 +152,8 @@ class Template:
         if (
             not inputs.opens_reply
         ):  # a reply that is continued is rendered apart, and can be cut off
-            inputs = inputs._replace(continues=True)
+            variables = {**inputs.variables, "add_generation_prompt": False}  # unset may mean True
+            inputs = inputs._replace(continues=True, variables=variables)
             if compiled.is_jinja:
                 inputs = inputs._replace(messages=[*inputs.messages, _ANSWER])
         try:

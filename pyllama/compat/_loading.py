@@ -25,7 +25,6 @@ from pyllama.compat._option import (
 from pyllama.core.devices import devices
 from pyllama.errors import BackendError
 
-_LAST_CPU = 2**12
 _VARIANTS = _checks.Choice(
     {name: name for name in ("default", "vulkan", "cuda", "snapdragon", "wasm")}
 )
@@ -72,7 +71,7 @@ def _cpus(value: Any, given: Given) -> Keywords:
     mask, cpus = _checks.text("cpu_mask", value).replace(" ", ""), set[int]()
     for item in mask.split(",") if mask else ():
         found = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item)
-        if not found or not int(found[1]) <= (last := int(found[2] or found[1])) < _LAST_CPU:
+        if not found or not int(found[1]) <= (last := int(found[2] or found[1])):
             raise _checks.invalid("cpu_mask", "numbers and ranges, such as '0-3,6'", value)
         cpus.update(range(int(found[1]), last + 1))
     return {"cpus": sorted(cpus) or None}

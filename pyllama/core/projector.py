@@ -99,7 +99,7 @@ class Projector(Resource):
             False,
         )
         with reporting(progress, "Loading the projector") as report, model._handle.lock:
-            pointer = _load(model, path, params, report)
+            pointer = _load(model, path, params, report if progress else None)
             self._handle = Handle("projector", pointer, lib.mtmd_free, model._handle)
             self._width = lib.llama_model_n_embd_inp(model.handle)
         self._kept: OrderedDict[str, Projection] = OrderedDict()
@@ -176,14 +176,15 @@ class Projector(Resource):
         return rows.reshape(count, self._width)
 
 
-def _load(model: ModelFile, path: Path, params: Pointer, report: Report) -> Pointer:
+def _load(model: ModelFile, path: Path, params: Pointer, report: Report | None) -> Pointer:
     raised: list[BaseException] = []  # an exception cannot cross C, so it stops the load and waits
-    params.progress_callback = _kept_alive = ffi.callback(
-        "mtmd_progress_callback",
-        lambda fraction, _: (report(fraction), True)[1],
-        error=False,
-        onerror=lambda kind, error, traceback: raised.append(error),
-    )
+    if report is not None:
+        params.progress_callback = _kept_alive = ffi.callback(
+            "mtmd_progress_callback",
+            lambda fraction, _: (report(fraction), True)[1],
+            error=False,
+            onerror=lambda kind, error, traceback: raised.append(error),
+        )
     with engine.explained():
         pointer = lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
         if raised:

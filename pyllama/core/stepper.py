@@ -8,6 +8,7 @@ from threading import RLock
 
 import numpy as np
 
+from pyllama import _checks
 from pyllama.capi import _native, lib
 from pyllama.core import engine, snapshots
 from pyllama.core.adapters import Blend
@@ -77,6 +78,10 @@ class Stepper(Context):
     def rewinds_a_step(self) -> bool:
         """Whether a step can be taken back, or stopped, at no cost to any sequence."""
         return not self.memory._has_state
+
+    def allowed_threads(self, threads: int) -> int:
+        """What setting `threads` would give."""
+        return self._pool.allowed(_checks.integer("threads", threads, 1, lib.GGML_MAX_N_THREADS))
 
     def use(self, blend: Blend) -> None:
         """Take these adapters from now on. What the memory holds is the caller's to keep apart."""

@@ -173,7 +173,9 @@ class Generation(Job):
 class Scoring(Job):
     """Gives the likelihood of each of the given tokens, from `wanted` on."""
 
-    def __init__(self, channel: Channel, tokens: list[int], wanted: int, blend: Blend = _PLAIN) -> None:
+    def __init__(
+        self, channel: Channel, tokens: list[int], wanted: int, blend: Blend = _PLAIN
+    ) -> None:
         super().__init__(channel, tokens[:-1], wanted, blend=blend)  # nothing follows the last
         self._scored = tokens
 

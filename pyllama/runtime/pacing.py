@@ -1,7 +1,7 @@
 """For machines that overheat, or whose GPU also draws the screen."""
 
-import time
 from collections.abc import Callable
+from time import sleep
 
 from pyllama.core.stepper import Stepper
 from pyllama.runtime.drafting import Drafter
@@ -25,4 +25,4 @@ class PacedScheduler(Scheduler):
     def step(self) -> None:
         super().step()
         if any(len(r.slot.tokens) < job.n_prompt for job, r in self.admitted.items() if r):
-            time.sleep(self._pause)
+            sleep(self._pause)

@@ -23,7 +23,8 @@ class Worker:
 
     def __init__(self, scheduler: Scheduler, contexts: Sequence[Stepper]) -> None:
         self.scheduler = scheduler
-        self.contexts = contexts
+        self.threads = scheduler.context.threads
+        self._contexts = contexts
         self.changes = Changes()
         self.process = os.getpid()
         self.on_exit = ExitStack()
@@ -31,6 +32,8 @@ class Worker:
         for context in contexts:
             self.on_exit.enter_context(context)
         self._stopped = False
+        self._has_orders = False
+        """Set after `_stopped` or `threads`, so that the steps need look only at this."""
         self._doorbell: SimpleQueue[None] = SimpleQueue()
         self._unprepared: SimpleQueue[tuple[Channel, Prepare] | None] = SimpleQueue()
         self._deferred: set[Channel] = set()
@@ -95,6 +98,12 @@ class Worker:
         if self._stopped:
             channel.end(ClosedError("this LLM is closed"))
 
+    def set_threads(self, threads: int) -> None:
+        """The stepping thread does it, so that the caller waits for no step."""
+        self.threads = self.scheduler.context.allowed_threads(threads)
+        self._has_orders = True
+        self._doorbell.put(None)
+
     def cancel_replies(self) -> None:
         """A request moves from place to place meanwhile, so the queue is looked at twice."""
         scheduler = self.scheduler
@@ -108,7 +117,7 @@ class Worker:
     def stop(self) -> None:
         if self.process != os.getpid():
             return
-        self._stopped = True
+        self._stopped = self._has_orders = True
         self._cancel_all()
         self._doorbell.put(None)
         self._unprepared.put(None)
@@ -128,7 +137,11 @@ class Worker:
         try:
             while not self._stopped:
                 try:
-                    self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
+                    while not self._has_orders:
+                        self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
+                    self._has_orders = False
+                    for context in self._contexts if not self._stopped else ():
+                        context.threads = self.threads
                 except Exception as error:
                     self.scheduler.fail(error)
         finally:

@@ -67,7 +67,11 @@ class Conversation:
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
         """Say something, run the tools that the model calls, and return its last reply."""
-        return self.stream(message, schema=schema, **options).result()
+        turn = self.stream(message, schema=schema, **options)
+        try:
+            return turn.result()
+        finally:
+            turn._forget_error()
 
     async def asend(
         self,
@@ -76,7 +80,11 @@ class Conversation:
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
-        return await self.stream(message, schema=schema, **options).aresult()
+        turn = self.stream(message, schema=schema, **options)
+        try:
+            return await turn.aresult()
+        finally:
+            turn._forget_error()
 
     def stream(
         self,

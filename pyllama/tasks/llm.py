@@ -149,12 +149,11 @@ class LLM(Closeable):
     @property
     def threads(self) -> int:
         """It may be set from any thread, and takes effect at the next step."""
-        return self._worker.scheduler.context.threads
+        return self._worker.threads
 
     @threads.setter
     def threads(self, threads: int) -> None:
-        for context in self._worker.contexts:
-            context.threads = threads
+        self._worker.set_threads(threads)
 
     @property
     def memory_kind(self) -> Kind:

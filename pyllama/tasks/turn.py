@@ -60,6 +60,13 @@ class Turn(Cancellable, Generic[Value]):
     def _is_over(self) -> bool:
         return self._ending is not None or self._cancelled.is_set()
 
+    def _forget_error(self) -> None:
+        """For a turn with no later reader. The traceback leads back here, and would keep the LLM."""
+        if isinstance(self._step, Stream):
+            self._step._errors.clear()
+        if isinstance(self._ending, BaseException):
+            self._ending = None
+
     def _drive(self, *, chunks: bool) -> Chunk | None:
         with _Driving(self):
             while self._ending is None:
@@ -100,6 +107,8 @@ class Turn(Cancellable, Generic[Value]):
             self._step = resume(outcome)
         except StopIteration as stop:
             self._step, self._ending = None, stop.value
+        finally:
+            del outcome  # an error must not be held by a frame of its own traceback
         if self._cancelled.is_set():
             self.cancel()  # the stream that has just begun
 

@@ -226,3 +226,11 @@ MODELS = {
 def test_a_model_of_the_wrong_kind_names_the_class_to_use(task, right):
     with pytest.raises(pl.UnsupportedError, match=f"use {right}"):
         getattr(pl, task)(MODELS[right](), threads=1)
+
+
+def test_normalized_scores_are_the_sigmoid_of_the_logits(reranker):
+    query, documents = words(3), [words(n) for n in (1, 5, 9)]
+    expected = 1 / (1 + np.exp(-reranker.score(query, documents)))
+    assert_close(reranker.score(query, documents, normalize=True), expected)
+    ranked = reranker.rank(query, documents, normalize=True)
+    assert_close(np.array([item.score for item in ranked]), np.sort(expected)[::-1])

@@ -39,7 +39,7 @@ class EncoderTask(Closeable):
 
     @property
     def threads(self) -> int:
-        """It may be set from any thread, and takes effect at the next step."""
+        """It may be set from any thread. That waits for the step under way."""
         return self._turns.context.threads
 
     @threads.setter
