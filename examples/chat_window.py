@@ -29,12 +29,12 @@ class ChatWindow(tk.Tk):
         bar.pack(side="bottom", fill="x", before=self.log.frame)
         self.entry = ttk.Entry(bar)
         self.entry.pack(side="left", fill="both", expand=True, padx=(0, 8))
-        self.entry.bind("<Return>", lambda event: self.send())
+        self.entry.bind("<Return>", lambda event: self.ask())
         self.entry.focus()
         self.stop_button = ttk.Button(bar, text="Stop", command=self.stop, state="disabled")
         self.stop_button.pack(side="right")
 
-    def send(self) -> None:
+    def ask(self) -> None:
         if self.turn or not (message := self.entry.get().strip()):
             return
         self.entry.delete(0, "end")
