@@ -4,6 +4,7 @@ from . import capi as capi
 from . import compat as compat
 from . import samplers as samplers
 from .chat.options import ChatOptions as ChatOptions
+from .chat.options import CompleteOptions as CompleteOptions
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt
 from .chat.prompt import Raw as Raw

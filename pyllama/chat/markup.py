@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyllama.chat.parsing import Parser
@@ -57,7 +57,7 @@ class Markup:
             else [],
             bridge=encode(bridge if bridge.strip() else ""),
             direct=encode(direct if direct.strip() else ""),
-            blanks=[tokens[0] for tokens in map(encode, _BLANKS) if len(tokens) == 1],
+            blanks=_blanks(self._encoder),
         )
 
     def call_opening(self) -> list[int]:
@@ -130,3 +130,22 @@ class Markup:
 
     def _past_the_prompt(self, text: str) -> str:
         return text[len(os.path.commonprefix([self._begun, text])) :]
+
+
+def frame_between(tags: Sequence[str], prompt: str, encoder: Encoder, last_thought: str) -> Frame:
+    """For a prompt that no template wrote."""
+    start, end = tags
+    return Frame(
+        start=start.encode(),
+        ends=[end.encode()],
+        is_open=prompt.rfind(start) > prompt.rfind(end),
+        opening=encoder.markup(start),
+        closing=encoder.spell(last_thought) + encoder.markup(end),
+        bridge=[],
+        direct=[],
+        blanks=_blanks(encoder),
+    )
+
+
+def _blanks(encoder: Encoder) -> list[int]:
+    return [tokens[0] for tokens in map(encoder.markup, _BLANKS) if len(tokens) == 1]

@@ -40,6 +40,12 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
     return variables
 
 
+def _tags(name: str, value: Any) -> tuple[str, ...]:
+    if len(tags := _checks.texts(name, value)) != 2:
+        raise _checks.invalid(name, "a pair of strs: the start and the end", value)
+    return tags
+
+
 def _template(name: str, value: Any) -> str:
     return source_of(value)
 
@@ -65,6 +71,14 @@ class RenderOptions(TypedDict, total=False):
 class ChatOptions(GenerationOptions, RenderOptions, total=False):
     thinking_message: Annotated[str | None, _checks.text]
     split_reasoning: Annotated[bool | None, boolean]
+
+
+class CompleteOptions(GenerationOptions, total=False):
+    """With no template to say what marks reasoning, `thinking_tags` does."""
+
+    thinking: Annotated[bool | int | None, _thinking]
+    thinking_message: Annotated[str | None, _checks.text]
+    thinking_tags: Annotated[tuple[str, str] | None, _tags]
 
 
 def reasoning_budget(options: Mapping[str, Any]) -> int | None:

@@ -28,6 +28,7 @@ from pyllama.errors import InvalidArgumentError
 
 _TOKEN, _WORD, _PATTERN, _FULL_PATTERN = range(4)  # llama.cpp's kinds of trigger
 _FORMATS = _checks.Choice({name: name for name in ("text", "json_object", "json_schema")})
+_TAGS = ("thinking_start_tag", "thinking_end_tag")
 _WHOLE = {-1: MAX_WINDOW}
 
 
@@ -36,6 +37,15 @@ def _thinking(value: Any, given: Given) -> Keywords:
     if not _checks.boolean("enable_thinking", given.get("enable_thinking", True)):
         return {"thinking": False}
     return {"thinking": budget if budget >= 0 else given.get("enable_thinking")}
+
+
+def _tags(value: Any, given: Given) -> Keywords:
+    tags = tuple(given.get(name, "") for name in _TAGS)
+    if "messages" in given or not any(tags):
+        return {}
+    if not all(tags):
+        raise InvalidArgumentError(f"{' and '.join(_TAGS)} go together")
+    return {"thinking_tags": tags}
 
 
 def _now(value: Any, given: Given) -> Keywords:
@@ -183,9 +193,10 @@ OPTIONS = [
     Option("enable_thinking", "`thinking=`", _thinking),
     Option("thinking_budget_tokens", "`thinking=`, as a count", _thinking),
     renamed("thinking_budget_message", "thinking_message", meanings={"": None}),
-    _derived("thinking_forced_open", ": `prompt.reply_format.reasoning_is_open`"),
-    _derived("thinking_start_tag", ": `prompt.reply_format.reasoning_start`"),
-    _derived("thinking_end_tag", ": `prompt.reply_format.reasoning_ends`"),
+    *(
+        Option(name, "`thinking_tags=`. With messages, the template supplies them", _tags)
+        for name in _TAGS
+    ),
     _derived("generation_prompt", ": `prompt.reply_format.opening`"),
     _derived("chat_parser", ", and `llm.chat` parses with it"),
     *_drafting.options(loading=False),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from pyllama import _checks
-from pyllama.chat.options import ChatOptions
+from pyllama.chat.options import ChatOptions, CompleteOptions
 from pyllama.compat import _completion, _loading
 from pyllama.compat._option import Given, Keywords, Option, refusal
 from pyllama.errors import InvalidArgumentError
@@ -24,7 +24,8 @@ _OF_EMBEDDERS = ("pooling", "normalize")
 _OF_ENCODERS = ("source", "n_ctx", *LLMOptions.__annotations__)
 _CHECKS = {
     keyword: hint.__metadata__[0]
-    for keyword, hint in (LLMOptions.__annotations__ | ChatOptions.__annotations__).items()
+    for table in (LLMOptions, ChatOptions, CompleteOptions)
+    for keyword, hint in table.__annotations__.items()
     if keyword != "adapters"  # here they are paths
 }
 
@@ -44,7 +45,8 @@ def from_js(options: Mapping[str, Any], kind: Kind | None = None) -> dict[str, A
     if kind == "load":
         is_encoder = _checks.boolean("embedding", given.get("embedding", False))
         return _for_encoder(keywords, origins, given) if is_encoder else _for_llm(keywords)
-    for keyword in sorted(keywords.keys() & _OF_CHATS) if "prompt" in keywords else ():
+    allowed = CompleteOptions.__annotations__ if "thinking_tags" in keywords else ()
+    for keyword in sorted(keywords.keys() & _OF_CHATS - {*allowed}) if "prompt" in keywords else ():
         raise refusal(origins[keyword], "it needs messages, and not a prompt")
     return keywords
 

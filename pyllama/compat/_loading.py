@@ -191,7 +191,6 @@ OPTIONS = [
     *needless("all that the projector can do is allowed", "capabilities"),
     _shared.jinja("use_jinja"),
     renamed("reasoning_budget", "thinking", "-1 is True", {-1: True}),
-    *needless("the rendered prompt shows whether it is", "thinking_forced_open"),
     Option("parse_tool_calls", 'False is `tool_choice="none"`', _parses_calls),
     *_shared.OPTIONS,
     *_drafting.options(loading=True),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllama import _checks
-from pyllama.compat._option import Given, Keywords, Option, refusal, renamed, same
+from pyllama.compat._option import Given, Keywords, Option, needless, refusal, renamed, same
 
 _SPLITS = _checks.Choice({"none": False, "auto": None, "deepseek": None, "deepseek-legacy": None})
 _RANDOM = (-1, 2**32 - 1)
@@ -37,6 +37,7 @@ OPTIONS = [
     *same("seed", note="-1 is random", meanings=dict.fromkeys(_RANDOM)),
     *same("grammar", meanings={"": None}),
     *same("parallel_tool_calls"),
+    *needless("the prompt shows whether reasoning has begun", "thinking_forced_open"),
     Option("n_keep", "`keep_tokens=` with `context_shift=True`. -1 is the default", _keep),
     Option(
         "reasoning_format",

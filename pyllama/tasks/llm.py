@@ -17,7 +17,7 @@ from pyllama import _checks
 from pyllama._progress import Progress, reporting
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Message, Messages
-from pyllama.chat.options import ChatOptions, RenderOptions
+from pyllama.chat.options import ChatOptions, CompleteOptions, RenderOptions
 from pyllama.chat.prompt import Prompt, PromptLike
 from pyllama.chat.templates import TemplateInfo, TemplateLike, source_of
 from pyllama.core import context_params
@@ -28,10 +28,9 @@ from pyllama.core.media import Audio, Image, Media
 from pyllama.core.memory import Kind
 from pyllama.core.options import ModelOptions
 from pyllama.core.projector import Modalities, Settings
-from pyllama.errors import ClosedError
+from pyllama.errors import ClosedError, InvalidArgumentError
 from pyllama.runtime.channel import Channel
 from pyllama.runtime.jobs import Clearing, Job
-from pyllama.runtime.options import GenerationOptions
 from pyllama.runtime.prefix_cache import Allowance
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
@@ -200,7 +199,7 @@ class LLM(Closeable):
         prompt: PromptLike,
         *,
         schema: type[Value] | Schema = None,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[CompleteOptions],
     ) -> Reply[Value]:
         """Continue a str, a Raw str, a Prompt, token ids, or a list of strs and media."""
         return self.stream_complete(prompt, schema=schema, **options).result()
@@ -219,7 +218,7 @@ class LLM(Closeable):
         prompt: PromptLike,
         *,
         schema: type[Value] | Schema = None,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[CompleteOptions],
     ) -> Reply[Value]:
         return await self.stream_complete(prompt, schema=schema, **options).aresult()
 
@@ -239,10 +238,12 @@ class LLM(Closeable):
         prompt: PromptLike,
         *,
         schema: type[Value] | Schema = None,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[CompleteOptions],
     ) -> Stream[Value]:
+        if options.get("thinking") is not None and options.get("thinking_tags") is None:
+            raise InvalidArgumentError("without a template, thinking needs thinking_tags")
         copy = prompt.copy() if isinstance(prompt, list) else prompt
-        return self._start(Preparer.completion, copy, GenerationOptions, schema, options)
+        return self._start(Preparer.completion, copy, CompleteOptions, schema, options)
 
     @overload
     def chat_many(
@@ -283,7 +284,7 @@ class LLM(Closeable):
         errors: Literal["raise"] = "raise",
         progress: Progress = False,
         schema: type[Value] | Schema = None,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[CompleteOptions],
     ) -> list[Reply[Value]]: ...
     @overload
     def complete_many(
@@ -293,7 +294,7 @@ class LLM(Closeable):
         errors: Literal["return"],
         progress: Progress = False,
         schema: type[Value] | Schema = None,
-        **options: Unpack[GenerationOptions],
+        **options: Unpack[CompleteOptions],
     ) -> list[Reply[Value] | Exception]: ...
     def complete_many(
         self,
@@ -304,9 +305,7 @@ class LLM(Closeable):
         **options: Any,
     ) -> list[Any]:
         """As `chat_many`, for `complete`."""
-        return self._many(
-            self.stream_complete, GenerationOptions, prompts, errors, progress, options
-        )
+        return self._many(self.stream_complete, CompleteOptions, prompts, errors, progress, options)
 
     def render(self, messages: Messages, **options: Unpack[RenderOptions]) -> Prompt:
         """The prompt that `chat` would read."""

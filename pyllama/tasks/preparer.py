@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pyllama import _checks
-from pyllama.chat.markup import Markup
+from pyllama.chat.markup import Markup, frame_between
 from pyllama.chat.messages import Message, decoded
 from pyllama.chat.options import inputs_for, reasoning_budget
 from pyllama.chat.parsing import Parser
@@ -24,7 +24,7 @@ from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedEr
 from pyllama.runtime.constraints import Both, Constraint, Gbnf, Lenient, Opening
 from pyllama.runtime.jobs import Generation
 from pyllama.runtime.options import defaults_for, make_sampler
-from pyllama.runtime.reasoning import Budgeted, Framed
+from pyllama.runtime.reasoning import Budgeted, Frame, Framed
 from pyllama.runtime.shifting import Shifting
 from pyllama.runtime.triggers import Triggered
 from pyllama.tasks.transcript import Transcript
@@ -55,8 +55,13 @@ class Preparer:
     def completion(
         self, prompt: PromptLike, options: Options, transcript: Transcript
     ) -> Generation:
-        constraint = self._constraint(options, transcript)
-        return self._job(self.tokenized(prompt), options, transcript, constraint, ())
+        checked, constraint = self.tokenized(prompt), self._constraint(options, transcript)
+        if not (tags := options.get("thinking_tags")):
+            return self._job(checked, options, transcript, constraint, ())
+        text = checked.text or self._vocab.decode(checked.tokens, special=True)
+        frame = frame_between(tags, text, self.renderer.encoder, _last_thought(options))
+        constraint = self._around_reasoning(constraint, frame, options, transcript)
+        return self._job(checked, options, transcript, constraint, {*frame.opening, *frame.closing})
 
     def tokenized(self, prompt: PromptLike) -> Prompt:
         """With a list of tokens that is the caller's to change."""
@@ -91,8 +96,7 @@ class Preparer:
             transcript.parser = Parser(syntax, continues=inputs.continues, splits_reasoning=splits)
 
         budget = reasoning_budget(options)
-        last_thought = options.get("thinking_message", "") if budget else ""
-        markup = self.renderer.markup(inputs, syntax, last_thought)
+        markup = self.renderer.markup(inputs, syntax, _last_thought(options))
         constraint = self._constraint(options, transcript)
         if constraint and uses_tools:
             raise InvalidArgumentError(
@@ -100,13 +104,9 @@ class Preparer:
             )
         if uses_tools:
             constraint = self._calling(inputs, syntax, markup, budget)
-        elif isinstance(constraint, Triggered):
-            constraint = Budgeted(constraint, markup.frame(to_answer=True), self._vocab, budget)
-        elif constraint and has_markup:
-            constraint = Framed(constraint, markup.frame(to_answer=True), self._vocab, budget)
-            transcript.answer = constraint.answer
-        elif syntax.reasoning_ends and budget is not None:
-            constraint = Budgeted(Constraint(), markup.frame(to_answer=True), self._vocab, budget)
+        elif (constraint and has_markup) or (syntax.reasoning_ends and budget is not None):
+            frame = markup.frame(to_answer=True)
+            constraint = self._around_reasoning(constraint, frame, options, transcript)
 
         stops = (*options.get("stop", ()), *(stop.encode() for stop in syntax.stops))
         return self._job(
@@ -161,6 +161,17 @@ class Preparer:
             spans=prompt._spans,
             source=source,
         )
+
+    def _around_reasoning(
+        self, inner: Constraint | None, frame: Frame, options: Options, transcript: Transcript
+    ) -> Constraint:
+        """The budget binds the reasoning, and `inner` the rest."""
+        budget = reasoning_budget(options)
+        if inner is None or isinstance(inner, Triggered):
+            return Budgeted(inner or Constraint(), frame, self._vocab, budget)
+        framed = Framed(inner, frame, self._vocab, budget)
+        transcript.answer = framed.answer
+        return framed
 
     def _visible(self, options: Options, markup: Collection[int]) -> Collection[int]:
         """A grammar reads a control token as its spelling, so the text must too."""
@@ -231,6 +242,11 @@ class Preparer:
 
         encoder = self.renderer.encoder
         return Compiler(self._vocab, encoder.spell, encoder.marker_tokens)
+
+
+def _last_thought(options: Options) -> str:
+    """Reasoning that is switched off gets none."""
+    return str(options.get("thinking_message", "")) if reasoning_budget(options) else ""
 
 
 def require_room(prompt: int, needed: int, n_ctx: int) -> None:

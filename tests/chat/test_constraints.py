@@ -213,7 +213,8 @@ def test_gbnf(llm):
             r"[a-cż]{1,3}(,[a-cż]{1,3}){2}", llm.complete("Hi", grammar=grammar, seed=seed).value
         )
     for path in (UPSTREAM / "grammars").glob("*.gbnf"):
-        assert llm.complete("Hi", grammar=path.read_text("utf-8"), max_tokens=4).tokens, path.name
+        reply = llm.complete("Hi", grammar=path.read_text("utf-8"), max_tokens=4, ignore_eos=True)
+        assert reply.tokens, path.name
 
 
 @pytest.mark.parametrize(

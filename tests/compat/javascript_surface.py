@@ -12,7 +12,7 @@ JINJA = "{{ messages[0].content }}"
 MESSAGES = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "ping"}}]
 GBNF = 'root ::= "a"'
-WORD = [{"type": 1, "value": "a", "token": -1}]
+WORD = [{"type": 1, "value": "<call>", "token": -1}]
 
 
 def same(**options):
@@ -153,14 +153,23 @@ COMPLETION = [
             "grammar_lazy": True,
             "grammar_triggers": [*WORD, {"type": 0, "token": 9}, {"type": 3, "value": "b|c"}],
         },
-        {"grammar": GBNF, "grammar_triggers": ["a", 9, re.compile(r"^(?:b|c)\Z")]},
+        {"grammar": GBNF, "grammar_triggers": ["<call>", 9, re.compile(r"^(?:b|c)\Z")]},
     ),
     ({"preserved_tokens": ["<s>"]}, {"show_tokens": ["<s>"]}),
     ({"speculative": {"enabled": False, "n_max": 3}}, {"max_draft": 0}),
     ({"messages": MESSAGES, "chat_parser": "x", "generation_prompt": "y"}, {"messages": MESSAGES}),
     *needless(n_predict=-1, n_probs=0, grammar="", response_format={"type": "text"}, jinja=True),
     *needless(stream=True, prompt_id="a", config_id="b", load_state_size=9),
-    *refused(thinking_forced_open=True, thinking_start_tag="<t>", thinking_end_tag="</t>"),
+    *needless(thinking_forced_open=True),
+    (
+        {
+            "prompt": "Hi",
+            "thinking_start_tag": "<t>",
+            "thinking_end_tag": "</t>",
+            "thinking_budget_tokens": 3,
+        },
+        {"prompt": "Hi", "thinking_tags": ("<t>", "</t>"), "thinking": 3},
+    ),
     *refused(generation_prompt="y", chat_parser="x", prefill_text="Well", jinja=False),
     *refused(load_state_path="a", save_state_path="a", save_prompt_state_path="a"),
     *refused(save_state_size=9, n_threads=2, system_prompt="Be brief.", guide_tokens=[1]),

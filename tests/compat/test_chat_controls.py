@@ -154,6 +154,19 @@ def test_a_spent_budget_writes_its_message(llm):
     assert llm.chat("Hi", thinking=False, **options).reasoning.strip() == ""
 
 
+def test_a_bare_prompt_can_have_a_budget_between_tags(llm):
+    def ponder(logits, history):
+        logits[3 + ord("h")] = 1000
+
+    options = {"thinking": 3, "thinking_tags": ("[[", "]]"), "sampler": ponder, "max_tokens": 8}
+    opened = llm.tokenize("[[a]] [[").tokens
+    assert llm.complete(opened, thinking_message="!", **options).text == "hhh!]]hhh"
+    assert llm.complete("[[a]] ", **options).text == "h" * 8
+    assert llm.complete("[[", choices=["yes"], **options).value == "yes"
+    with pytest.raises(pl.InvalidArgumentError, match="thinking_tags"):
+        llm.complete("[[", thinking=3)
+
+
 def wishes(llm, text):
     """Prefers `text`, and then to end, wherever a grammar lets it."""
     tokens = spelled(llm.model.vocab, text)

@@ -42,7 +42,7 @@ def test_each_completion_runs(model):
     template = UPSTREAM / "models" / "templates" / "Qwen-Qwen3-0.6B.jinja"
     with pl.LLM(model, n_ctx=256, threads=1, template=template) as llm:
         for options in (options for options, expected in COMPLETION if expected != REFUSED):
-            keywords = from_js(options, "completion") | {"max_tokens": 1}
+            keywords = from_js(options, "completion") | {"max_tokens": 1, "seed": 0}
             if "prompt" in keywords:
                 reply = llm.complete(**keywords)
             else:

@@ -71,7 +71,7 @@ def keywords_of(*functions):
     """With those of the tables, for a function that takes any."""
     parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    tables = (LLMOptions, pl.ChatOptions) if takes_any else ()
+    tables = (LLMOptions, pl.ChatOptions, pl.CompleteOptions) if takes_any else ()
     return {*(p.name for p in parameters), *(name for t in tables for name in t.__annotations__)}
 
 
