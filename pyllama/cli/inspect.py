@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import reprlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +13,10 @@ import pyllama as pl
 from pyllama.cli import options as shared
 from pyllama.cli import terminal
 from pyllama.cli.options import Keywords
+from pyllama.errors import ModelError
+
+if TYPE_CHECKING:
+    from pyllama.core.footprint import Footprint
 
 _brief = reprlib.Repr()
 _brief.maxstring, _brief.maxlist = 72, 8
@@ -32,36 +35,45 @@ _brief.maxstring, _brief.maxlist = 72, 8
 def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> None:
     """Describe a model and the memory that it needs."""
     info = pl.inspect(source, progress=terminal.shows_progress(), **settings)
+    memory = _memory(info)
     if as_json:
         terminal.show_json(
             {
                 "path": str(info.path),
                 "architecture": info.architecture,
+                "quantization": info.quantization,
                 "n_ctx_train": info.n_ctx_train,
                 "weight_bytes": info.weight_bytes,
-                "memory": _memory(info),
+                "memory": memory and {**vars(memory), "by_device": dict(memory.by_device)},
                 "metadata": {key: _finite(value) for key, value in info.metadata.items()},
             }
         )
         return
-    terminal.show_table(_summary(info))
+    terminal.show_table(_summary(info, memory))
     if metadata:
         terminal.show()
         terminal.show_table((key, _brief.repr(value)) for key, value in info.metadata.items())
 
 
-def _memory(info: pl.ModelInfo) -> dict[str, Any]:
-    return {**dataclasses.asdict(info.memory), "total": info.memory.total}
+def _memory(info: pl.ModelInfo) -> Footprint | None:
+    """An adapter, a projector or a model that the engine lacks is still worth describing."""
+    try:
+        return info.memory
+    except ModelError as error:
+        terminal.complain(f"its memory is not known: {error}")
+        return None
 
 
-def _summary(info: pl.ModelInfo) -> Iterator[tuple[str, object]]:
+def _summary(info: pl.ModelInfo, memory: Footprint | None) -> Iterator[tuple[str, object]]:
     yield "File", info.path
     if name := info.metadata.get("general.name"):
         yield "Name", name
     yield "Architecture", info.architecture
+    yield "Quantization", info.quantization or "unknown"
     yield "Trained length", f"{info.n_ctx_train:,} tokens"
     yield "Chat template", "yes" if "tokenizer.chat_template" in info.metadata else "no"
-    memory = info.memory
+    if memory is None:
+        return
     parts = {"weights": memory.weights, "cache": memory.cache, "compute": memory.compute}
     yield "Memory", _size(memory.total)
     yield from ((f"- {part}", _size(size)) for part, size in parts.items())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from encoders.tiny_heads import bert_file, bert_head_file
 from tiny_models import tiny_model
+from tiny_projectors import tiny_projector
 
 import pyllama as pl
 from pyllama.cli import encoders
@@ -97,6 +98,12 @@ def test_inspect(cli):
     assert ["odd.key", "inf"] in rows
     assert ["-", "cache", f"{memory.cache / 2**20:.1f}", "MiB"] in rows
     assert out.replace("\n", "").isprintable()
+
+
+def test_inspect_describes_a_file_that_cannot_be_loaded(cli):
+    outcome = cli("inspect", tiny_projector("vision"), "--json")
+    assert (outcome.records[0]["architecture"], outcome.records[0]["memory"]) == ("clip", None)
+    assert "its memory is not known" in outcome.err
 
 
 @pytest.fixture
