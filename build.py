@@ -30,8 +30,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("lint", "run ruff, mypy and import-linter")
     add("vendor", "fetch and verify the engine's source")
     add("generate", "rewrite the ABI manifest and the stubs from the headers")
-    add("native", "compile for this machine, and install into .venv")
-    add("wheel", "build a wheel with every CPU variant, into dist/")
+    native = add("native", "compile for this machine, and install into .venv")
+    native.add_argument(
+        "--backend",
+        action="append",
+        choices=["cuda", "vulkan", "metal", "rpc", "none"],
+        help="build this plugin too; may be repeated, and is remembered",
+    )
+    add("wheel", "build an sdist and a wheel with every CPU variant, into dist/")
     abi = add("abi", "compare headers with the ABI manifest, and fail on a break")
     abi.add_argument("--diff", type=Path, metavar="DIR", help="another llama.cpp tree")
     return parser
@@ -58,7 +64,7 @@ def main() -> int:
         "lint": commands.lint,
         "vendor": lambda: 0,
         "generate": commands.regenerate,
-        "native": commands.install,
+        "native": lambda: commands.install(options.backend),
         "wheel": commands.build_wheel,
         "abi": lambda: commands.compare_abi(options.diff),
     }

@@ -8,21 +8,9 @@ endif()
 include(generated/pin.cmake)
 
 set(PYLLAMA_CPU native CACHE STRING "CPU plugins: `native` for this machine, `all` for a wheel")
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
-set(ORIGIN $ORIGIN)
-if(APPLE)
-  set(ORIGIN @loader_path)
-endif()
-set(CMAKE_INSTALL_RPATH ${ORIGIN})
+set(PYLLAMA_PLUGINS "" CACHE STRING "The files of other plugins, which bindings/backend.py has built")
 
-# See bindings/symbols.py.
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX,CUDA>:SHELL:-include \"${PROJECT_SOURCE_DIR}/generated/renamed.h\">")
-if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
-  add_link_options("LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:-Bsymbolic)
-endif()
-
+include(cmake/isolation.cmake)
 include(cmake/engine.cmake)
 
 # Targets live in folders of their own: scikit-build-core empties the top one's objects whenever the
@@ -31,3 +19,4 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 set(CMAKE_INSTALL_RPATH ${ORIGIN}/lib)
 add_subdirectory(capi)
 add_subdirectory(native)
+add_subdirectory(child)

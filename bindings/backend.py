@@ -5,30 +5,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from scikit_build_core import build as scikit_build
-from scikit_build_core.build import (
-    get_requires_for_build_editable,
-    get_requires_for_build_sdist,
-    get_requires_for_build_wheel,
-    prepare_metadata_for_build_editable,
-    prepare_metadata_for_build_wheel,
-)
 
-from bindings import BuildError, compiler, vendor, workspace
+from bindings import BuildError, compiler, plugins, vendor, workspace
 from bindings.pin import Pin
-
-__all__ = [
-    "build_editable",
-    "build_sdist",
-    "build_wheel",
-    "get_requires_for_build_editable",
-    "get_requires_for_build_sdist",
-    "get_requires_for_build_wheel",
-    "prepare_metadata_for_build_editable",
-    "prepare_metadata_for_build_wheel",
-]
 
 Settings = dict[str, list[str] | str]
 _DEFINE = "cmake.define."
+
+
+def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
+    with _short_errors():
+        toolchains = plugins.toolchains(_backends(config_settings))
+    return scikit_build.get_requires_for_build_wheel(_theirs(config_settings)) + toolchains
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+
+
+def get_requires_for_build_sdist(config_settings: Settings | None = None) -> list[str]:
+    return scikit_build.get_requires_for_build_sdist(_theirs(config_settings))
+
+
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Settings | None = None
+) -> str:
+    return scikit_build.prepare_metadata_for_build_wheel(metadata_directory, _theirs(config_settings))
+
+
+prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
 
 
 def build_wheel(
@@ -52,7 +56,7 @@ def build_editable(
 def build_sdist(sdist_directory: str, config_settings: Settings | None = None) -> str:
     with _short_errors():
         vendor.ensure(Pin.read())
-        return scikit_build.build_sdist(sdist_directory, config_settings)
+        return scikit_build.build_sdist(sdist_directory, _theirs(config_settings))
 
 
 @contextmanager
@@ -62,13 +66,30 @@ def _in_workspace(settings: Settings) -> Iterator[Settings]:
     os.environ["CC"] = " ".join(compiler.c_compiler())
     # ninja's default of two more jobs than cores only costs memory.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
+    backends, settings = _backends(settings), _theirs(settings)
     defines = {
         name.removeprefix(_DEFINE): str(value)
         for name, value in settings.items()
         if name.startswith((_DEFINE, "cmake.args", "cmake.build-type"))
     }
-    with workspace.prepared(defines) as folders:
-        yield {f"{_DEFINE}PYLLAMA_CPU": "native", **folders, **settings}
+    with workspace.prepared(defines) as place:
+        built = [plugins.build(name, place).as_posix() for name in backends]
+        yield {
+            "cmake.source-dir": str(place.source),
+            "build-dir": str(place.folder / "build"),
+            f"{_DEFINE}PYLLAMA_CPU": "native",
+            f"{_DEFINE}PYLLAMA_PLUGINS": ";".join(built),
+            **settings,
+        }
+
+
+def _backends(settings: Settings | None) -> list[str]:
+    """`-C backends=cuda,rpc` is the one setting of our own."""
+    return plugins.chosen((settings or {}).get("backends"))
+
+
+def _theirs(settings: Settings | None) -> Settings:
+    return {name: value for name, value in (settings or {}).items() if name != "backends"}
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """What build.py's commands do. Each runs inside the checkout's environment."""
 
 import hashlib
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bindings import ROOT, BuildError, abi, environment, generate, headers, vendor, workspace
+from bindings import ROOT, BuildError, abi, environment, generate, headers, plugins, vendor, workspace
 from bindings.pin import PIN_FILE, Pin
 
 
@@ -20,13 +22,22 @@ def regenerate() -> None:
         environment.announce(f"Wrote {path.relative_to(ROOT)}")
 
 
-def install() -> None:
-    """Compile what has changed, and install the checkout into its environment."""
+def install(backends: Sequence[str] | None = None) -> None:
+    """Compile what has changed, and install the checkout into its environment.
+
+    The choice of backends lasts until another is made.
+    """
     fetch()
-    with environment.step("native", _native_inputs()) as needed:
+    choice = environment.FOLDER / "backends.txt"
+    names = plugins.chosen(backends or (choice.read_text() if choice.exists() else None))
+    setting = f"--config-settings=backends={','.join(names) or 'none'}"
+    with environment.step("native", _native_inputs() + setting) as needed:
         if needed:
             environment.announce("Building the engine: minutes the first time, then it is cached")
-            environment.pip("--verbose", "--no-build-isolation", "--editable", ".")
+            if toolchains := plugins.toolchains(names):
+                environment.pip("--quiet", *toolchains)
+            environment.pip("--verbose", "--no-build-isolation", setting, "--editable", ".")
+            choice.write_text(",".join(names) or "none")
 
 
 def _native_inputs() -> str:
@@ -47,9 +58,22 @@ def compare_abi(tree: Path | None) -> None:
 
 
 def build_wheel() -> None:
-    command = ["pip", "wheel", "--verbose", "--no-deps", "--no-build-isolation", "--wheel-dir=dist"]
-    if python("-m", *command, "--config-settings=cmake.define.PYLLAMA_CPU=all", ".", cwd=ROOT):
-        raise BuildError("The wheel did not build; pip's output is above.")
+    """An sdist, and a wheel that needs no library but the system's."""
+    environment.install_group("wheel")
+    with tempfile.TemporaryDirectory() as scratch:
+        build = ["pyproject-build", "--no-isolation"]
+        _require(*build, "--sdist", "--outdir=dist")
+        _require(*build, "--wheel", f"--outdir={scratch}", "-Ccmake.define.PYLLAMA_CPU=all")
+        wheel = next(Path(scratch).glob("*.whl"))
+        if sys.platform == "linux":
+            _require("auditwheel", "repair", "--wheel-dir=dist", str(wheel))
+        else:
+            shutil.copy(wheel, ROOT / "dist")
+
+
+def _require(*command: str) -> None:
+    if subprocess.call(command, cwd=ROOT):
+        raise BuildError(f"{command[0]} failed; its output is above.")
 
 
 def run(arguments: Sequence[str]) -> int:

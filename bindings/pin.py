@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bindings import ROOT, BuildError
 
@@ -14,6 +15,10 @@ else:
     import tomli as tomllib
 
 PIN_FILE = ROOT / "vendor" / "llama.cpp" / "pin.toml"
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    return tomllib.loads(path.read_text(encoding="utf-8-sig"))
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,12 @@ class Pin:
 
     @classmethod
     def read(cls) -> "Pin":
-        return cls(**tomllib.loads(PIN_FILE.read_text(encoding="utf-8-sig")))
+        return cls(**read_toml(PIN_FILE))
+
+    @property
+    def stamp(self) -> str:
+        """Compiled into every library and plugin, so that one from another engine is noticed."""
+        return f"llama.cpp {self.version} {self.commit[:7]} (source {self.digest[:12]})"
 
     def files(self, tree: Path) -> Iterator[str]:
         """The files of `tree` that we use, as relative POSIX paths."""

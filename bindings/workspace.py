@@ -7,6 +7,7 @@ the compiler reads is mirrored to fixed paths here, and a file is touched only w
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import pybind11
@@ -16,20 +17,31 @@ from bindings import ROOT, cache_folder, compiler, emit_cffi, headers, symbols, 
 from bindings.pin import Pin
 
 _PROJECT = ROOT / "bindings"
-_PROJECT_FOLDERS = ("cmake", "capi", "engine", "kernels", "native")
+_PROJECT_FOLDERS = ("capi", "child", "cmake", "engine", "kernels", "native", "plugin")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    engine: Path
+    stamp: str
+
+    @property
+    def source(self) -> Path:
+        return self.folder / "source"
 
 
 @contextmanager
-def prepared(defines: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Hold the workspace for these CMake definitions, and give scikit-build-core its settings."""
+def prepared(defines: Mapping[str, str]) -> Iterator[Workspace]:
+    """Hold the workspace for these CMake definitions."""
     compiler.cxx_compiler()  # before the download, so that a missing one is reported at once
     pin = Pin.read()
     tree = vendor.ensure(pin)
-    workspace = cache_folder() / "build" / key(pin, defines)
-    workspace.mkdir(parents=True, exist_ok=True)
-    with FileLock(workspace / "lock"):
-        _mirror(_sources(pin, tree), workspace / "source")
-        yield {"cmake.source-dir": str(workspace / "source"), "build-dir": str(workspace / "build")}
+    workspace = Workspace(cache_folder() / "build" / key(pin, defines), tree, pin.stamp)
+    workspace.folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(workspace.folder / "lock"):
+        _mirror(_sources(pin, tree), workspace.source)
+        yield workspace
 
 
 def key(pin: Pin, defines: Mapping[str, str]) -> str:
@@ -44,7 +56,7 @@ def _sources(pin: Pin, tree: Path) -> dict[str, bytes]:
     settings = {
         "ENGINE_SOURCE": tree.as_posix(),
         "ENGINE_COMMIT": pin.commit[:7],
-        "ENGINE_STAMP": f"llama.cpp {pin.version} {pin.commit[:7]} (source {pin.digest[:12]})",
+        "ENGINE_STAMP": pin.stamp,
         "NATIVE_FLAG": compiler.native_flag(),
     }
     generated = {

@@ -1,6 +1,4 @@
 # Upstream's libraries, unpatched, under names of our own.
-set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
-set(BUILD_SHARED_LIBS ON)
 set(LLAMA_BUILD_COMMIT ${ENGINE_COMMIT})
 set(LLAMA_BUILD_NUMBER 0)
 set(LLAMA_BUILD_MTMD ON)
@@ -8,10 +6,6 @@ set(LLAMA_BUILD_COMMON OFF)  # it links an HTTP client; native/ compiles the par
 set(LLAMA_ALL_WARNINGS OFF)
 set(LLAMA_OPENSSL OFF)
 set(LLAMA_SUBPROCESS OFF)
-set(GGML_OPENMP OFF)  # its threads do not survive a fork, and it clashes with other runtimes
-set(GGML_CCACHE OFF)
-set(GGML_BACKEND_DL ON)
-set(GGML_NATIVE OFF)  # upstream refuses it for plugins, so the flag is added below
 
 if(PYLLAMA_CPU STREQUAL all)
   set(GGML_CPU_ALL_VARIANTS ON)
@@ -23,11 +17,10 @@ else()
   message(FATAL_ERROR "PYLLAMA_CPU is `native` or `all`, not `${PYLLAMA_CPU}`.")
 endif()
 
+unset(GGML_AVAILABLE_BACKENDS CACHE)  # or it would still list the other choice's plugins
 add_subdirectory("${ENGINE_SOURCE}" engine EXCLUDE_FROM_ALL)
-# ggml.c redefines a few renamed functions as macros, harmlessly, after it has defined them.
-target_compile_options(ggml-base PRIVATE -w)
 
-if(PYLLAMA_CPU STREQUAL native)
+if(PYLLAMA_CPU STREQUAL native AND NOT CMAKE_CROSSCOMPILING)
   target_compile_options(ggml-cpu PRIVATE ${NATIVE_FLAG})
 endif()
 
@@ -52,25 +45,33 @@ endif()
 
 set(libraries ggml-base ggml llama mtmd)
 foreach(library ${libraries})
-  string(MAKE_C_IDENTIFIER pyllama_stamp_${library} STAMP_FUNCTION)
-  set(stamp "${PROJECT_BINARY_DIR}/stamps/${library}.c")
-  file(CONFIGURE OUTPUT "${stamp}" CONTENT [[
-#define STAMP_FUNCTION ${STAMP_FUNCTION}
-#define ENGINE_STAMP "${ENGINE_STAMP}"
-#include "${PROJECT_SOURCE_DIR}/engine/stamp.c"
-]])
-  target_sources(${library} PRIVATE "${stamp}")
-  set_target_properties(${library} PROPERTIES OUTPUT_NAME pyllama-${library})
+  adopt(${library})
 endforeach()
 
-foreach(target ${libraries} ${GGML_AVAILABLE_BACKENDS})
-  # Versions would make symbolic links, which a wheel stores as copies.
+foreach(target ${libraries} ${cpu_plugins})
   set_property(TARGET ${target} PROPERTY VERSION)
   set_property(TARGET ${target} PROPERTY SOVERSION)
   if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
     target_link_options(${target} PRIVATE LINKER:--no-undefined)
   endif()
   install(FILES $<TARGET_FILE:${target}> DESTINATION pyllama/capi/lib)
+endforeach()
+install(FILES ${PYLLAMA_PLUGINS} DESTINATION pyllama/capi/lib)
+
+# All that `pyllama backend install` compiles from.
+set(kit pyllama/capi/kit)
+install(FILES plugin/CMakeLists.txt DESTINATION ${kit}/plugin)
+install(FILES cmake/isolation.cmake cmake/exports.map DESTINATION ${kit}/cmake)
+install(FILES engine/stamp.c DESTINATION ${kit}/engine)
+install(FILES generated/renamed.h DESTINATION ${kit}/generated)
+set(ggml "${ENGINE_SOURCE}/ggml")
+file(GLOB ggml_files LIST_DIRECTORIES false "${ggml}/src/*")
+install(FILES ${ggml_files} DESTINATION ${kit}/ggml/src)
+install(FILES "${ggml}/CMakeLists.txt" DESTINATION ${kit}/ggml)
+install(FILES "${ggml}/src/ggml-cpu/ggml-cpu-impl.h" DESTINATION ${kit}/ggml/src/ggml-cpu)
+install(DIRECTORY "${ggml}/cmake" "${ggml}/include" DESTINATION ${kit}/ggml)
+foreach(backend cuda metal rpc vulkan)
+  install(DIRECTORY "${ggml}/src/ggml-${backend}" DESTINATION ${kit}/ggml/src)
 endforeach()
 
 # Upstream's converter, for the checkpoints that our importer does not know.

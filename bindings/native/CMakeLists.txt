@@ -17,9 +17,11 @@ target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
 target_compile_options(common PRIVATE -O2)
 set_source_files_properties("${common}/json-schema-to-grammar.cpp" PROPERTIES
   COMPILE_OPTIONS "-include${CMAKE_CURRENT_SOURCE_DIR}/logged_stderr.h")
+set_source_files_properties("${common}/fit.cpp" PROPERTIES  # see memory.cpp
+  COMPILE_DEFINITIONS pyllama_llama_log_set=keep_the_logger)
 
 Python_add_library(_native MODULE WITH_SOABI
-  module.cpp chat.cpp context.cpp grammar.cpp logits.cpp sampling.cpp vocab.cpp)
+  module.cpp chat.cpp context.cpp grammar.cpp logits.cpp memory.cpp sampling.cpp turns.cpp vocab.cpp)
 target_include_directories(_native PRIVATE ../engine ../pybind11 "${ENGINE_SOURCE}/src")
 target_link_libraries(_native PRIVATE common)
 install(TARGETS _native DESTINATION pyllama/capi)

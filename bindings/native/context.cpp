@@ -1,10 +1,10 @@
-// Filling and running a batch, and what the C API cannot tell about a model or a context.
+// Filling and running a batch.
 #include <algorithm>
 #include <atomic>
 #include <memory>
 
-#include "llama-ext.h"
 #include "module.h"
+#include "turns.h"
 
 namespace {
 
@@ -24,6 +24,7 @@ int process(Address address, Address batch, int type, Flags flags) {
         llama_context *context;
         ~Watch() { llama_set_abort_callback(context, nullptr, nullptr); }
     } watch{borrow<llama_context>(address)};
+    const Turn turn(watch.context);
     if (!flags.empty()) llama_set_abort_callback(watch.context, all_are_set, &flags);
     return llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
 }
@@ -72,24 +73,6 @@ py::memoryview logits(Address address, int index) {
     return py::memoryview::from_buffer(row, {size}, {static_cast<py::ssize_t>(sizeof(float))});
 }
 
-// The bytes of host memory that a context takes, its weights aside.
-size_t host_bytes(Address context) {
-    size_t total = 0;
-    for (const auto &[buffer_type, bytes] : llama_get_memory_breakdown(borrow<llama_context>(context))) {
-        if (ggml_backend_buft_is_host(buffer_type)) total += bytes.context + bytes.compute;
-    }
-    return total;
-}
-
-std::vector<std::string> model_devices(Address address) {
-    const auto *model = borrow<llama_model>(address);
-    std::vector<std::string> names;
-    for (int i = 0; i < llama_model_n_devices(model); ++i) {
-        names.push_back(ggml_backend_dev_name(llama_model_get_device(model, i)));
-    }
-    return names;
-}
-
 }  // namespace
 
 void bind_context(py::module_ &module) {
@@ -101,6 +84,4 @@ void bind_context(py::module_ &module) {
     module.def("logits", logits);
     module.def("add_tokens", add_tokens);
     module.def("add_embeddings", add_embeddings);
-    module.def("host_bytes", host_bytes);
-    module.def("model_devices", model_devices);
 }

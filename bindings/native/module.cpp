@@ -17,6 +17,8 @@ PYBIND11_MODULE(_native, module) {
     bind_chat(module);
     bind_context(module);
     bind_grammar(module);
+    bind_memory(module);
     bind_sampling(module);
+    bind_turns(module);
     bind_vocab(module);
 }

@@ -28,5 +28,7 @@ inline Logits view(const py::buffer &row) {
 void bind_chat(py::module_ &module);
 void bind_context(py::module_ &module);
 void bind_grammar(py::module_ &module);
+void bind_memory(py::module_ &module);
 void bind_sampling(py::module_ &module);
+void bind_turns(py::module_ &module);
 void bind_vocab(py::module_ &module);

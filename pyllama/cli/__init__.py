@@ -11,6 +11,7 @@ import click
 
 import pyllama as pl
 from pyllama.cli import (
+    backends,
     batch,
     bench,
     chat,
@@ -62,6 +63,9 @@ class _Commands(click.Group):
         files.quantize,
         bench.bench,
         serve.serve,
+        backends.backend,
+        backends.doctor,
+        backends.rpc,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

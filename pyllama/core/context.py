@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyllama import _checks
 from pyllama.capi import _native, lib
-from pyllama.core import context_params, engine, footprint, micro_batches, snapshots, threads
+from pyllama.core import context_params, engine, fitting, micro_batches, room, snapshots
 from pyllama.core.batch import Batch, Run, fill, positions
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
@@ -15,6 +15,7 @@ from pyllama.core.model import ModelFile
 from pyllama.core.options import ContextOptions
 from pyllama.core.outputs import Outputs
 from pyllama.core.state import State
+from pyllama.core.threads import Pool
 from pyllama.errors import (
     BackendError,
     ContextFullError,
@@ -44,7 +45,6 @@ class Context(Resource):
     cache_tokens: int
     n_batch: int
     n_ubatch: int
-    threads: int
 
     def __init__(
         self,
@@ -61,17 +61,34 @@ class Context(Resource):
         self.model = _checks.instance("model", model, ModelFile, "a Model")
         if model._settings.get("vocab_only"):
             raise UnsupportedError("this model was loaded with vocab_only=True, and has no weights")
-        self.n_ctx, self.n_seq, pool = context_params.sizes(model, n_ctx, n_seq, cache_tokens)
-        params = context_params.build(model, self.n_seq, pool, checked)
+        self.n_seq = _checks.integer("n_seq", n_seq, 1, context_params.MAX_SEQUENCES)
         with model._handle.lock, model._handle.common_lock:  # it counts the model's adapters
-            self._handle = _open(model, params)
+            self.n_ctx, pool = fitting.sizes(model, n_ctx, self.n_seq, cache_tokens, checked)
+            params = context_params.build(model._header, self.n_seq, pool, checked)
+            context = _open(model, params)
+            self._pool = Pool(context, checked, on_cpu=model.gpu_layers <= model.n_layer)
+            self._handle = Handle(
+                "Context", context, self._pool.free_with_context, model._handle, needs_threads=True
+            )
+            self._pool.resize(params.n_threads, params.n_threads_batch)
             self._read_back(params)
+
+    @property
+    def threads(self) -> int:
+        """Setting it waits for the step in progress, and sets `threads_batch` too."""
+        return self._pool.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        count = self._pool.allowed(_checks.integer("threads", threads, 1, lib.GGML_MAX_N_THREADS))
+        with self._handle.lock:
+            _ = self.handle
+            self._pool.resize(count, count)
 
     def _read_back(self, params: Pointer) -> None:
         context, model = self.handle, self.model.handle
         self.cache_tokens = lib.llama_n_ctx(context)
         self.n_batch, self.n_ubatch = lib.llama_n_batch(context), lib.llama_n_ubatch(context)
-        self.threads = params.n_threads
         self._layout = context_params.layout(params)
         self._pointer, self._address = context, engine.address(context)
         self._n_embd_input = lib.llama_model_n_embd_inp(model)
@@ -173,7 +190,7 @@ class Context(Resource):
         count = sum(len(run.entries) for run in runs)
         if self._gives_logits:
             rows = count if self._embeds else sum(run.outputs for run in runs)
-            footprint.require_room_for_logits(rows, len(self.model.vocab))
+            room.require_for_logits(rows, len(self.model.vocab))
         if (encode or self._needs_one_pass) and count > self.n_ubatch:
             for run in runs:
                 self._require_positions(run.seq, len(run.entries))
@@ -286,8 +303,8 @@ class Context(Resource):
         return EngineError(f"the step failed: {reason}")
 
 
-def _open(model: ModelFile, params: Any) -> Handle:
-    footprint.require_room(model, params)
+def _open(model: ModelFile, params: Pointer) -> Pointer:
+    fitting.require_room(model, params)
     with engine.explained():
         context = lib.llama_init_from_model(model.handle, params)
     if not context:
@@ -295,10 +312,4 @@ def _open(model: ModelFile, params: Any) -> Handle:
         if "alloc" in reason:
             raise BackendError(f"no memory for the context; lower n_ctx or gpu_layers: {reason}")
         raise UnsupportedError(f"this model cannot run with these settings: {reason}")
-    free_pool = threads.attach_pool(context, max(params.n_threads, params.n_threads_batch))
-
-    def free(context: Pointer) -> None:
-        lib.llama_free(context)
-        free_pool()
-
-    return Handle("Context", context, free, model._handle, needs_threads=True)
+    return context

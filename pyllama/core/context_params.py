@@ -7,6 +7,7 @@ from pyllama import _checks
 from pyllama.capi import lib
 from pyllama.core import options, threads
 from pyllama.core.engine import Pointer
+from pyllama.core.header import Header
 from pyllama.core.memory import PADDING
 from pyllama.core.model import ModelFile
 from pyllama.errors import InvalidArgumentError, UnsupportedError
@@ -20,7 +21,7 @@ _RANKING_HEADS = {"cls.weight", "cls.output.weight"}
 
 
 def sizes(
-    model: ModelFile, n_ctx: int | None, n_seq: int, pool: int | None
+    model: ModelFile | Header, n_ctx: int | None, n_seq: int, pool: int | None
 ) -> tuple[int, int, int]:
     if n_ctx is None:
         n_ctx = min(model.n_ctx_train or _DEFAULT_N_CTX, _DEFAULT_N_CTX)
@@ -30,7 +31,7 @@ def sizes(
     return n_ctx, n_seq, _checks.integer("cache_tokens", pool, n_ctx, MAX_TOKENS)
 
 
-def build(model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]) -> Pointer:
+def build(model: Header, n_seq: int, pool: int, settings: Mapping[str, Any]) -> Pointer:
     params = lib.llama_context_default_params()
     params.n_ctx = _round_up(pool, PADDING)
     params.n_seq_max = n_seq
@@ -41,9 +42,10 @@ def build(model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]) 
     options.assign(params, options.ContextOptions, settings)
     params.n_batch = min(params.n_batch, params.n_ctx)
     params.n_ubatch = min(params.n_ubatch, params.n_batch)
-    params.n_threads = threads.count(settings.get("threads"))
-    params.n_threads_batch = threads.count(settings.get("threads_batch", params.n_threads))
-    if "dec.blk.0.attn_rel_b.weight" in model._header.tensors:  # T5's bias aborts flash attention
+    cpus = settings.get("cpus", ())
+    params.n_threads = threads.count(settings.get("threads"), cpus)
+    params.n_threads_batch = threads.count(settings.get("threads_batch", params.n_threads), cpus)
+    if "dec.blk.0.attn_rel_b.weight" in model.tensors:  # T5's bias aborts flash attention
         if params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_ENABLED:
             raise UnsupportedError(f"a {model.architecture} model cannot use flash attention")
         params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -65,7 +67,7 @@ def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _check(model: ModelFile, params: Pointer) -> None:
+def _check(model: Header, params: Pointer) -> None:
     if (n_seq := params.n_seq_max) > params.n_ubatch:
         raise InvalidArgumentError(
             f"{n_seq} sequences need n_batch and n_ubatch of at least {n_seq}, not {params.n_ubatch}"
@@ -76,5 +78,5 @@ def _check(model: ModelFile, params: Pointer) -> None:
     if params.pooling_type > lib.LLAMA_POOLING_TYPE_NONE and not params.embeddings:
         raise InvalidArgumentError("pooling needs embeddings=True")
     ranks = params.pooling_type == lib.LLAMA_POOLING_TYPE_RANK
-    if ranks and _RANKING_HEADS.isdisjoint(model._header.tensors):
+    if ranks and _RANKING_HEADS.isdisjoint(model.tensors):
         raise UnsupportedError("pooling='rank' needs a model with a classification head")

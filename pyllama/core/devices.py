@@ -1,9 +1,17 @@
 """The devices that the engine can compute on."""
 
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pyllama.capi import LIBRARY_DIR, ffi, lib
+from pyllama.backends import hardware, plugins, store
+from pyllama.backends.plugins import Backend, Name
+from pyllama.capi import ffi, lib
+from pyllama.core import engine
 from pyllama.core.engine import Pointer, string
 from pyllama.errors import BackendError
 
@@ -13,6 +21,10 @@ _KINDS: dict[int, Kind] = {
     lib.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
     lib.GGML_BACKEND_DEVICE_TYPE_IGPU: "integrated gpu",
 }
+
+_loading = threading.RLock()
+_backends: dict[Name, Backend] = {}
+_warned: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -28,13 +40,45 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """Every device that a loaded backend offers."""
-    return [_describe(lib.ggml_backend_dev_get(i)) for i in range(lib.ggml_backend_dev_count())]
+    """Every device that an installed backend offers."""
+    return list(map(describe, local()))
 
 
-def _describe(device: Pointer) -> Device:
-    properties: Pointer = ffi.new("struct ggml_backend_dev_props *")
-    lib.ggml_backend_dev_get_props(device, properties)
+def local() -> list[Pointer]:
+    for name in plugins.GPU_BACKENDS:
+        load(name)
+    return [lib.ggml_backend_dev_get(i) for i in range(lib.ggml_backend_dev_count())]
+
+
+def cpu() -> Pointer:
+    return lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU)
+
+
+def gpus() -> list[Pointer]:
+    """As the engine would choose: each GPU once, and integrated ones only if there is no other."""
+    present = local()
+    for kind in (lib.GGML_BACKEND_DEVICE_TYPE_GPU, lib.GGML_BACKEND_DEVICE_TYPE_IGPU):
+        chosen: dict[str, Pointer] = {}
+        for device in (device for device in present if lib.ggml_backend_dev_type(device) == kind):
+            properties = _properties(device)
+            chosen.setdefault(string(properties.device_id or properties.name), device)
+        if chosen:
+            return list(chosen.values())
+    return []
+
+
+def named(names: Sequence[str]) -> list[Pointer]:
+    wanted = list(dict.fromkeys(map(str.lower, names)))
+    present = [cpu()] if set(wanted) <= {"cpu"} else local()  # the CPU needs no driver to start
+    known = {string(lib.ggml_backend_dev_name(device)): device for device in present}
+    by_lower = {name.lower(): device for name, device in known.items()}
+    if unknown := [name for name in names if name.lower() not in by_lower]:
+        raise BackendError(f"there is no device {unknown[0]!r}; this machine has: {', '.join(known)}")
+    return [by_lower[name] for name in wanted]
+
+
+def describe(device: Pointer) -> Device:
+    properties = _properties(device)
     return Device(
         name=string(properties.name),
         description=string(properties.description).strip(),
@@ -45,28 +89,53 @@ def _describe(device: Pointer) -> Device:
     )
 
 
-def cpu() -> Pointer:
-    device = lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU)
-    if not device:
-        raise BackendError(f"no CPU plugin in {LIBRARY_DIR} runs here: reinstall pyllama")
-    return device
+def load(name: Name) -> Backend:
+    """Register a backend's plugin, if it passes its trial. One installed since is noticed."""
+    with _loading:
+        known = _backends.get(name)
+        if known and (known.state == "ready" or known.path == store.find(name)):
+            return known
+        backend = plugins.examine(name)
+        if backend.state == "ready" and backend.path:
+            with engine.explained():
+                try:
+                    for library in plugins.libraries(name):
+                        ctypes.CDLL(str(library))
+                    if not lib.ggml_backend_load(os.fsencode(backend.path)):
+                        raise OSError(engine.reason())
+                except OSError as error:
+                    backend = Backend(name, "broken", backend.path, str(error))
+        _backends[name] = backend
+        return backend
 
 
-def gpus_named(names: tuple[str, ...]) -> list[Pointer]:
-    """The devices to offload to. The CPU may be named, and needs no entry."""
-    known = {device.name.lower(): device for device in devices()}
-    for name in names:
-        if name.lower() not in known:
-            present = ", ".join(device.name for device in known.values())
-            raise BackendError(f"there is no device {name!r}; this machine has: {present}")
-    chosen = (known[name] for name in dict.fromkeys(map(str.lower, names)))
-    return [lib.ggml_backend_dev_by_name(d.name.encode()) for d in chosen if d.kind != "cpu"]
+def why_no_gpu() -> str:
+    suited = hardware.suited_backend()
+    backends = map(load, plugins.GPU_BACKENDS)
+    relevant = [backend for backend in backends if backend.path or backend.name == suited]
+    reasons = [f"the {backend.name} backend is not used, since {backend.reason}" for backend in relevant]
+    return "; ".join(reasons) or "none was found. For one that is there, run `pyllama backend install cuda` (or vulkan)"
 
 
-def require_gpu(option: str) -> None:
-    if not lib.llama_supports_gpu_offload():
-        raise BackendError(
-            f"{option} needs a GPU, and no GPU backend is installed. Reinstall pyllama with one, "
-            "as in `pip install . -C cmake.define.GGML_CUDA=ON` (or GGML_VULKAN), "
-            "or leave the option out to run on the CPU."
-        )
+def warn_of_unused_gpu() -> None:
+    """Once in a process. A machine with no GPU and no broken plugin is not worth a word."""
+    broken = any(load(name).state == "broken" for name in plugins.GPU_BACKENDS)
+    if (broken or hardware.suited_backend()) and (reason := why_no_gpu()) not in _warned:
+        _warned.add(reason)
+        message = f"running on the CPU: {reason}. gpu_layers=0 chooses the CPU without this warning."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _properties(device: Pointer) -> Pointer:
+    properties: Pointer = ffi.new("struct ggml_backend_dev_props *")
+    lib.ggml_backend_dev_get_props(device, properties)
+    return properties
+
+
+def _renew_lock() -> None:
+    global _loading
+    _loading = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

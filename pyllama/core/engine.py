@@ -32,6 +32,11 @@ def copy_floats(pointer: Pointer, count: int) -> Floats:
     return row
 
 
+def function(plugin: Pointer, name: str, signature: str) -> Pointer:
+    """One that only a plugin has, and so is not in `lib`."""
+    return ffi.cast(signature, lib.ggml_backend_reg_get_proc_address(plugin, name.encode()))
+
+
 def version() -> str:
     return string(lib._PYLLAMA_STAMP).partition(" (")[0]
 

@@ -1,64 +1,81 @@
-"""Refuses a context that cannot fit in memory, before the system has to kill the process for it."""
+"""The memory that a model and a context take, measured by the engine without allocating it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine, machine
+from pyllama.core import engine
 from pyllama.core.engine import Pointer
-from pyllama.core.model import ModelFile
-from pyllama.errors import BackendError
+from pyllama.errors import UnsupportedError
 
+HOST = "CPU"
 # Even a trial context allocates a record for each token, so larger ones are extrapolated.
 _LARGEST_TRIAL = 2**17
 _RECORD_BYTES = 64
-_NOT_WORTH_ASKING = 2**28
 
 
-def require_room(model: ModelFile, params: Pointer) -> None:
-    free = machine.free_memory()
-    # Measuring loads the vocabulary again, so it is skipped when there is plainly room.
-    if _generous_estimate(model, params) > free and (needed := _measure(model, params)) > free:
-        raise BackendError(
-            f"a context of {params.n_ctx:,} tokens needs {needed / 2**30:,.1f} GiB of memory, and "
-            f"{free / 2**30:,.1f} GiB is free. Lower n_ctx or cache_tokens, or set cache_type='q8_0'."
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. `by_device` divides the total among devices, with the host's memory under "CPU"."""
+
+    weights: int
+    cache: int
+    compute: int
+    total: int
+    by_device: Mapping[str, int]
+
+
+@dataclass
+class Needs:
+    """Each by device."""
+
+    mapped: Counter[str] = field(default_factory=Counter)
+    """Weights that can stay in their file, from which the system reads them again if it must."""
+    copied: Counter[str] = field(default_factory=Counter)
+    cache: Counter[str] = field(default_factory=Counter)
+    compute: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def context(self) -> Counter[str]:
+        return self.cache + self.compute
+
+    def summary(self) -> Footprint:
+        weights = self.mapped + self.copied
+        every = weights + self.context
+        return Footprint(
+            weights.total(), self.cache.total(), self.compute.total(), every.total(), dict(every)
         )
 
 
-def require_room_for_logits(rows: int, n_vocab: int) -> None:
-    needed = 4 * rows * n_vocab
-    if needed > _NOT_WORTH_ASKING and needed > (free := machine.free_memory()):
-        raise BackendError(
-            f"{rows:,} rows of logits need {needed / 2**30:,.1f} GiB of memory, and "
-            f"{free / 2**30:,.1f} GiB is free. Ask for fewer outputs in one batch."
-        )
+def measure(shell: Pointer, params: Pointer) -> Needs:
+    """`shell` is a model that was loaded with no_alloc."""
+    if params.n_ctx <= _LARGEST_TRIAL:
+        return _trial(shell, params, params.n_ctx)
+    half, needs = (_trial(shell, params, _LARGEST_TRIAL // part) for part in (2, 1))
+    steps = (params.n_ctx - _LARGEST_TRIAL) / (_LARGEST_TRIAL // 2)
+    for whole, less in ((needs.cache, half.cache), (needs.compute, half.compute)):
+        whole.update({device: int(steps * size) for device, size in (whole - less).items()})
+    return needs
 
 
-def _generous_estimate(model: ModelFile, params: Pointer) -> int:
-    heads = max(lib.llama_model_n_head(model.handle), 1)
-    width = max(model.n_embd, 128 * heads)
-    cache = 2 * model.n_layer * width * (params.n_ctx + 256 * params.n_seq_max)
-    compute = params.n_ubatch * (heads * params.n_ctx + len(model.vocab) + 32 * width)
-    return int(4 * (cache + compute))
-
-
-def _measure(model: ModelFile, params: Pointer) -> int:
-    shell = model._load(measure_only=True)
-    try:
-        if params.n_ctx <= _LARGEST_TRIAL:
-            return _trial(shell, params, params.n_ctx)
-        half, whole = (_trial(shell, params, _LARGEST_TRIAL // part) for part in (2, 1))
-        per_token = (whole - half) / (_LARGEST_TRIAL // 2)
-        per_token += _RECORD_BYTES if per_token else 0  # recurrent memory does not grow
-        return int(whole + per_token * (params.n_ctx - _LARGEST_TRIAL))
-    finally:
-        lib.llama_model_free(shell)
-
-
-def _trial(shell: Pointer, params: Pointer, n_ctx: int) -> int:
+def _trial(shell: Pointer, params: Pointer, n_ctx: int) -> Needs:
     trial: Pointer = ffi.new("struct llama_context_params *", params)
     trial.n_ctx = n_ctx
-    context = lib.llama_init_from_model(shell, trial[0])
+    with engine.explained():
+        context = lib.llama_init_from_model(shell, trial[0])
     if not context:
-        return 0  # the real attempt will fail too, and say why
+        raise UnsupportedError(f"this model cannot run with these settings: {engine.reason()}")
     try:
-        return _native.host_bytes(engine.address(context))
+        needs = Needs()
+        for device, mappable, weights, cache, compute in _native.breakdown(engine.address(context)):
+            (needs.mapped if mappable else needs.copied)[device] += weights
+            needs.cache[device] += cache
+            needs.compute[device] += compute
+        if lib.llama_get_memory(context) and not lib.llama_model_is_recurrent(shell):
+            needs.cache[HOST] += _RECORD_BYTES * n_ctx
+        n_vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(shell))
+        needs.compute[HOST] += 4 * n_vocab * trial.n_seq_max  # a row of logits for each
+        return needs
     finally:
         lib.llama_free(context)

@@ -17,7 +17,7 @@ from pyllama.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _SAMPLE_BYTES = 1024
-_MAX_LAYERS = 512
+MAX_LAYERS = 512
 _UNSPECIFIED = 2**32 - 1
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
 
@@ -66,6 +66,15 @@ class Header:
         return str(self.metadata.get("general.architecture", ""))
 
     @property
+    def n_ctx_train(self) -> int:
+        return self.count("context_length")
+
+    def count(self, key: str) -> int:
+        """One of the architecture's numbers, or 0."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if type(value) is int and value > 0 else 0
+
+    @property
     def weight_bytes(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
@@ -76,8 +85,8 @@ class Header:
         pooling = self.metadata.get(f"{self.architecture}.pooling_type", 0)
         if pooling not in range(lib.LLAMA_POOLING_TYPE_RANK + 1) and pooling != _UNSPECIFIED:
             return f"its pooling_type is {pooling!r}, which the engine does not know"
-        if layers not in range(1, _MAX_LAYERS + 1):
-            return f"its block_count is {layers!r}, and the engine takes 1 to {_MAX_LAYERS}"
+        if layers not in range(1, MAX_LAYERS + 1):
+            return f"its block_count is {layers!r}, and the engine takes 1 to {MAX_LAYERS}"
         if scaling not in _ROPE_SCALINGS:
             return f"its rope.scaling.type is {scaling!r}, not one of {', '.join(_ROPE_SCALINGS)}"
         return None

@@ -1,10 +1,13 @@
 """The engine's parameters as keywords: each one's type, its check, and the C fields that it sets."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
-from pyllama._checks import INT32_MAX, Choice, Integer, Number, boolean, integer, texts
+from pyllama._checks import INT32_MAX, Choice, Integer, Number, boolean, integer, invalid, items, texts
 from pyllama.capi import lib
+from pyllama.core.rpc import endpoints
+from pyllama.core.header import MAX_LAYERS
 
 MAX_BATCH = 2**20
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -18,6 +21,24 @@ def _gpu_layers(name: str, value: Any) -> int | str:
     if isinstance(value, str):
         return Choice({"auto": "auto", "all": "all"})(name, value)
     return "all" if integer(name, value, -1) == -1 else int(value)
+
+
+def _cpu_experts(name: str, value: Any) -> int | bool:
+    return value if isinstance(value, bool) else integer(name, value, 0, MAX_LAYERS)
+
+
+def _shares(name: str, value: Any) -> tuple[float, ...]:
+    shares = tuple(Number(0, 1e15)(f"each of {name}", share) for share in items(name, value))
+    if not any(share >= 1e-6 for share in shares):
+        raise invalid(name, "a share for each device, and not all zero", value)
+    return shares
+
+
+def _cpus(name: str, value: Any) -> tuple[int, ...]:
+    last = min(os.cpu_count() or 1, lib.GGML_MAX_N_THREADS) - 1
+    if not (cpus := {integer(f"each of {name}", cpu, 0, last) for cpu in items(name, value)}):
+        raise invalid(name, "a list of at least one CPU's index", value)
+    return tuple(sorted(cpus))
 
 
 _cache_type = _enum("GGML_TYPE_", CacheType.__args__)  # type: ignore[attr-defined]
@@ -38,10 +59,15 @@ _causal = Choice(
 
 
 class ModelOptions(TypedDict, total=False):
-    """How weights are loaded. A keyword with no field here is applied by `ModelFile`."""
+    """How weights are loaded. A keyword with no field here is applied by `Placement` or `Loader`."""
 
     gpu_layers: Annotated[int | Literal["auto", "all"], _gpu_layers]
     devices: Annotated[Sequence[str], texts]
+    rpc: Annotated[Sequence[str], endpoints]
+    tensor_split: Annotated[Sequence[float], _shares]
+    cpu_experts: Annotated[bool | int, _cpu_experts]
+    fit_tokens: Annotated[int, Integer(1, 2**30)]
+    trial: Annotated[bool, boolean]
     split_mode: Annotated[
         Literal["none", "layer", "row"],
         _enum("LLAMA_SPLIT_MODE_", ["none", "layer", "row"]),
@@ -65,6 +91,8 @@ class ComputeOptions(TypedDict, total=False):
 
     threads: Annotated[int, _threads, "n_threads", "n_threads_batch"]
     threads_batch: Annotated[int, _threads, "n_threads_batch"]
+    cpus: Annotated[Sequence[int], _cpus]
+    pin_threads: Annotated[bool, boolean]
     n_batch: Annotated[int, Integer(1, MAX_BATCH), "n_batch"]
     n_ubatch: Annotated[int, Integer(1, MAX_BATCH), "n_ubatch"]
     flash_attention: Annotated[bool | Literal["auto"], _flash_attention, "flash_attn_type"]

@@ -1,12 +1,15 @@
-"""Rewrites a GGUF file with the engine's quantizer."""
+"""The engine's quantizer, in a child process: it cannot be interrupted, and may abort on a file."""
 
-import os
+import re
 from pathlib import Path
 
-from pyllama.capi import ffi, lib
+from pyllama._child import Ending
+from pyllama._progress import Report
+from pyllama.backends import trials
+from pyllama.capi import lib
 from pyllama.core import threads
-from pyllama.core.engine import Pointer
 from pyllama.core.header import Header
+from pyllama.errors import ModelError
 
 _PREFIX = "LLAMA_FTYPE_MOSTLY_"
 _FILE_TYPES: dict[str, int] = {
@@ -17,25 +20,39 @@ _FILE_TYPES: dict[str, int] = {
 _UNAVAILABLE = "F8_E4M3 NVFP4 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ3_XXS IQ3_XS Q2_K_S"
 KINDS = frozenset(_FILE_TYPES) - set(_UNAVAILABLE.split())
 
-_WORKING_MEMORY = 64 << 20
-_HEAD = rb"^cls\."
+_TENSOR_DONE = re.compile(r"\[ *\d+/ *\d+\] (?P<name>\S+) .* MiB")
+_FAILED = "failed to quantize: "
 
 
-def quantize_aloud(source: Path, target: Path, kind: str) -> int:
-    """Give the engine's status. This is for a process of its own: the log goes to stderr for good."""
-    params: Pointer = ffi.new(
-        "llama_model_quantize_params *", lib.llama_model_quantize_default_params()
-    )
-    params.ftype = _FILE_TYPES[kind]
-    params.nthread = threads.count(None)
-    params.max_buf_size = _WORKING_MEMORY
+def kind_of(header: Header) -> str | None:
+    stated = header.metadata.get("general.file_type")
+    return next((kind for kind, number in _FILE_TYPES.items() if number == stated), None)
+
+
+def run(source: Path, target: Path, kind: str, report: Report) -> None:
+    header = Header.read(source)
+    if not (total := header.weight_bytes):
+        raise ModelError(f"{source} holds no weights")
+    done = 0
+
+    def follow(line: str) -> None:
+        nonlocal done
+        if (match := _TENSOR_DONE.match(line)) and match["name"] in header.tensors:
+            done += header.tensors[match["name"]].size
+            report(done / total)
+
     # Q8_0 is close enough to the original. From fewer bits, the errors would add up.
-    file_type = Header.read(source).metadata.get("general.file_type")
-    params.allow_requantize = file_type == _FILE_TYPES["Q8_0"]
-    # A classifier's head is tiny, and its error goes straight into the scores.
-    pattern = ffi.new("char[]", _HEAD)
-    overrides: Pointer = [(pattern, lib.GGML_TYPE_F32), (ffi.NULL, lib.GGML_TYPE_COUNT)]
-    params.tt_overrides = overrides = ffi.new("struct llama_model_tensor_override[]", overrides)
-    stderr: Pointer = ffi.NULL
-    lib.llama_log_set(stderr, ffi.NULL)
-    return lib.llama_model_quantize(os.fsencode(source), os.fsencode(target), params)
+    numbers = (_FILE_TYPES[kind], threads.count(None), int(kind_of(header) == "Q8_0"))
+    ending = trials.run(["quantize", source, target, *map(str, numbers)], seconds=None, on_line=follow)
+    if ending.status:
+        raise ModelError(f"cannot quantize {source.name} to {kind}: {_reason(ending)}")
+    if done < total:
+        report(1.0)
+
+
+def _reason(ending: Ending) -> str:
+    stated = (line.partition(_FAILED)[2] for line in ending.lines if _FAILED in line)
+    reason = next(stated, str(ending))
+    if reason.startswith("requantizing"):
+        return "it is quantized already. Start from an F32, F16, BF16 or Q8_0 version"
+    return reason

@@ -1,22 +1,27 @@
 """The compute threads of a context."""
 
-import functools
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
+from typing import Any
 
-from pyllama.capi import ffi, lib
-from pyllama.core import devices, machine
+from pyllama import _machine
+from pyllama.capi import _native, ffi, lib
+from pyllama.core import devices, engine
 from pyllama.core.engine import Pointer
 
 # A few milliseconds of spinning: enough to bridge the gap between two steps, and no more.
 _POLL = 1
 
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.forget_seats)
 
-def count(requested: int | None) -> int:
+
+def count(requested: int | None, cpus: tuple[int, ...] = ()) -> int:
     """Threads spin while they wait for each other, so one too many stalls them all."""
-    usable = machine.usable_cpus()
+    usable = len(cpus) or _machine.usable_cpus()
     if requested is None:
-        return min(usable, machine.physical_cores() or usable, machine.cpu_quota() or usable)
+        return min(usable, _machine.busy_cpus())
     if requested > usable:
         message = (
             f"{requested} threads were asked for, but {usable} CPUs are usable: using {usable}"
@@ -25,22 +30,50 @@ def count(requested: int | None) -> int:
     return min(requested, usable)
 
 
-def attach_pool(context: Pointer, threads: int) -> Callable[[], object]:
-    """Without a pool, ggml starts new threads for every step. Returns what frees it."""
-    params: Pointer = ffi.new(
-        "struct ggml_threadpool_params *", lib.ggml_threadpool_params_default(threads)
-    )
-    params.poll = _POLL
-    new = _cpu_function(
-        "ggml_threadpool_new", "ggml_threadpool_t(*)(struct ggml_threadpool_params*)"
-    )
-    pool = new(params)
-    lib.llama_attach_threadpool(context, pool, pool)
-    return functools.partial(
-        _cpu_function("ggml_threadpool_free", "void(*)(ggml_threadpool_t)"), pool
-    )
+class Pool:
+    """Without one, ggml starts new threads for every step."""
+
+    def __init__(self, context: Pointer, settings: Mapping[str, Any], *, on_cpu: bool) -> None:
+        self.threads = 0
+        self._context = context
+        self._on_cpu = on_cpu
+        self._cpus = settings.get("cpus", ())
+        self._pinned = settings.get("pin_threads", False)
+        self._size = 0
+        # The engine touches an outgrown pool at its next step, so all are kept to the end.
+        self._pools: list[Pointer] = []
+
+    def allowed(self, requested: int) -> int:
+        return count(requested, self._cpus)
+
+    def resize(self, threads: int, threads_batch: int) -> None:
+        if (most := max(threads, threads_batch)) > self._size:
+            self._pools.append(self._new(most))
+            self._size = most
+            lib.llama_attach_threadpool(self._context, self._pools[-1], self._pools[-1])
+        lib.llama_set_n_threads(self._context, threads, threads_batch)
+        self.threads = threads
+        if self._on_cpu:  # see bindings/native/turns.h
+            addresses = engine.address(self._context), engine.address(self._pools[-1])
+            _native.take_seat(*addresses, most, _machine.busy_cpus())
+
+    def free_with_context(self, context: Pointer) -> None:
+        _native.leave_seat(engine.address(context))
+        lib.llama_free(context)
+        for pool in self._pools:
+            _cpu_function("ggml_threadpool_free", "void(*)(ggml_threadpool_t)")(pool)
+
+    def _new(self, size: int) -> Pointer:
+        params: Pointer = ffi.new(
+            "struct ggml_threadpool_params *", lib.ggml_threadpool_params_default(size)
+        )
+        # Paused, so that the affinity goes to the thread that computes and not to this one.
+        params.poll, params.paused, params.strict_cpu = _POLL, True, self._pinned
+        for cpu in self._cpus:
+            params.cpumask[cpu] = True
+        signature = "ggml_threadpool_t(*)(struct ggml_threadpool_params*)"
+        return _cpu_function("ggml_threadpool_new", signature)(params)
 
 
 def _cpu_function(name: str, signature: str) -> Pointer:
-    plugin = lib.ggml_backend_dev_backend_reg(devices.cpu())
-    return ffi.cast(signature, lib.ggml_backend_reg_get_proc_address(plugin, name.encode()))
+    return engine.function(lib.ggml_backend_dev_backend_reg(devices.cpu()), name, signature)

@@ -1,12 +1,12 @@
 """The cache of imported models. An entry is whole or absent."""
 
 import hashlib
-import os
 import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from pyllama import _cache
 from pyllama.sources import atomic
 
 IMPORTER_VERSION = 1
@@ -14,10 +14,7 @@ IMPORTER_VERSION = 1
 
 
 def folder() -> Path:
-    import platformdirs
-
-    root = os.environ.get("PYLLAMA_CACHE") or platformdirs.user_cache_dir("pyllama")
-    return Path(root).expanduser().absolute() / "models"
+    return _cache.folder("models")
 
 
 def entry(label: str, version: str, kind: str) -> Path:

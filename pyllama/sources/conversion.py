@@ -8,8 +8,9 @@ from typing import Protocol
 from pyllama._progress import Progress, Report, reporting
 from pyllama.core import engine
 from pyllama.core.quantize import KINDS
+from pyllama.core import quantize
 from pyllama.errors import ModelError
-from pyllama.sources import architectures, cache, layout, quantizer
+from pyllama.sources import architectures, cache, layout
 from pyllama.sources.origin import Origin
 from pyllama.sources.settings import Settings
 
@@ -80,7 +81,7 @@ class Conversion:
             else:
                 whole = destination.with_name("unquantized.gguf")
                 writer.write(whole, "F16", lambda done: report(done / 2))
-                quantizer.run(whole, destination, self._kind, lambda done: report((1 + done) / 2))
+                quantize.run(whole, destination, self._kind, lambda done: report((1 + done) / 2))
 
 
 def read_config(origin: Origin) -> Settings:

@@ -1,12 +1,10 @@
 """Opening or inspecting a model by any of its names."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from pyllama import _checks
 from pyllama._progress import Progress
-from pyllama.core.header import Header
+from pyllama.core.inspection import InspectOptions, ModelInfo
 from pyllama.core.model import ModelFile, check_settings
 from pyllama.core.options import ModelOptions
 from pyllama.sources import Source, resolve
@@ -25,18 +23,17 @@ class Model(ModelFile):
         super().__init__(resolve(source, progress=progress), progress=progress, **settings)
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    path: Path
-    architecture: str
-    n_ctx_train: int
-    weight_bytes: int
-    metadata: Mapping[str, Any] = field(repr=False)
-
-
-def inspect(source: Source, *, progress: Progress = False) -> ModelInfo:
-    """What a model's file says about it, without loading the weights."""
+def inspect(
+    source: Source,
+    *,
+    n_ctx: int | None = None,
+    n_seq: int = 1,
+    cache_tokens: int | None = None,
+    progress: Progress = False,
+    **settings: "Unpack[InspectOptions]",
+) -> ModelInfo:
+    """What a model is, and the memory that a Model and a Context with these keywords would take."""
+    beside = ["n_ctx", "n_seq", "cache_tokens", "progress"]
+    checked = _checks.checked(settings, InspectOptions, beside=beside)
     path = resolve(source, progress=progress).absolute()
-    header = Header.read(path)
-    n_ctx_train = header.metadata.get(f"{header.architecture}.context_length", 0)
-    return ModelInfo(path, header.architecture, n_ctx_train, header.weight_bytes, header.metadata)
+    return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked)

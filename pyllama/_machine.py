@@ -1,0 +1,70 @@
+"""What this process may use of the machine. In a container, that is less than the machine has."""
+
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/")
+# The files of a limit and the line of memory.stat for what cannot be given back, in cgroup v2 and v1.
+_MEMORY_FILES = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def busy_cpus() -> int:
+    """How many threads can compute at once, each on a core of its own and within any quota."""
+    return min(usable_cpus(), _physical_cores() or usable_cpus(), *_cpu_quotas())
+
+
+def free_memory() -> int:
+    import psutil  # slow to import
+
+    return min([psutil.virtual_memory().available, *_memory_left()])
+
+
+@functools.cache
+def _physical_cores() -> int | None:
+    import psutil  # slow to import
+
+    return psutil.cpu_count(logical=False)
+
+
+def _cpu_quotas() -> Iterator[int]:
+    for group in _groups("cpu"):
+        old = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or old:
+            case [quota, period] if quota.isdigit():
+                yield max(int(quota) // int(period), 1)
+
+
+def _memory_left() -> Iterator[int]:
+    for group in _groups("memory"):
+        for file, used in _MEMORY_FILES.items():
+            if (limit := "".join(_words(group / file))).isdigit():
+                words = _words(group / "memory.stat")
+                counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                yield max(int(limit) - counts.get(used, 0) - counts.get("shmem", 0), 0)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's control group and all above it, since each may set a limit."""
+    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = _ROOT / "sys/fs/cgroup" / (controllers and controller)
+            group = Path(path.lstrip("/"))
+            yield from (mount / level for level in (group, *group.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return _read(file).split()
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""

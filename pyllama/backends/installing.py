@@ -1,0 +1,75 @@
+"""Adds and removes a user's plugins."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pyllama import _checks
+from pyllama._progress import Progress, reporting
+from pyllama.backends import compiling, store
+from pyllama.backends.plugins import NAMES, Backend, Name, examine
+from pyllama.errors import BackendError
+
+logger = logging.getLogger("pyllama.backends")
+logger.addHandler(logging.NullHandler())
+
+_name = _checks.Choice({name: name for name in NAMES})
+
+
+def status() -> list[Backend]:
+    """Every backend. Those that are installed are tried again, in a child process."""
+    return [examine(name, afresh=True) for name in NAMES]
+
+
+def install(name: Name, *, progress: Progress = False) -> Backend:
+    """Compile a backend's plugin, unless a sound one is there. It may need a driver yet."""
+    name = _name("backend", name)
+    with reporting(progress, f"Compiling {name}") as report:
+        if not _is_sound(name):
+            with _changing(name):
+                if not _is_sound(name):  # or it was the process that this one waited for
+                    work = store.work_folder(name)
+                    # A copy, so that the objects outlast this environment's files.
+                    compiling.copy_changes(store.KIT, kit := work / "kit")
+                    sources = compiling.Sources(kit, kit / "ggml", store.STAMP)
+                    store.publish(name, compiling.compile_plugin(name, sources, work, report))
+    return examine(name, afresh=True)
+
+
+def remove(name: Name) -> bool:
+    """Whether there was a plugin to remove. A process that has loaded it keeps it."""
+    name = _name("backend", name)
+    if not store.installed(name) and store.bundled(name):
+        raise BackendError(f"the {name} backend was built with pyllama: reinstall that without it")
+    with _changing(name):
+        shutil.rmtree(store.work_folder(name), ignore_errors=True)
+        for path in (paths := store.installed(name)):
+            path.unlink()
+    return bool(paths)
+
+
+def _is_sound(name: Name) -> bool:
+    path = store.find(name)
+    return path is not None and store.fault(path) is None
+
+
+@contextmanager
+def _changing(name: Name) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # slow to import
+
+    try:
+        store.folder().mkdir(parents=True, exist_ok=True)
+        lock = FileLock(store.folder() / f"{name}.lock")
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            logger.warning("Another process is building the %s backend: waiting for it", name)
+            held = lock.acquire()
+        with held:
+            yield
+    except OSError as error:
+        raise BackendError(
+            f"cannot write to {store.folder()}: {error.strerror or error}. "
+            "Set PYLLAMA_CACHE to a folder that you can write to."
+        ) from error

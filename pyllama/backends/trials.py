@@ -1,0 +1,53 @@
+"""Tries in a child process what might abort this one. The jobs are in bindings/child/main.cpp."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pyllama import _cache, _child
+from pyllama.backends.store import STAMP
+from pyllama.capi import LIBRARY_DIR
+from pyllama.errors import BackendError
+
+REFUSED = 10
+"""The status of a job that failed cleanly."""
+
+_PROGRAM = LIBRARY_DIR / ("pyllama-child.exe" if os.name == "nt" else "pyllama-child")
+
+
+def run(
+    job: Sequence[str | Path],
+    *,
+    seconds: float | None,
+    on_line: Callable[[str], object] = lambda line: None,
+) -> _child.Ending:
+    try:
+        return _child.run(
+            [_PROGRAM, LIBRARY_DIR, *job],
+            on_line=on_line,
+            environment={"GGML_NO_BACKTRACE": "1"},
+            seconds=seconds,
+        )
+    except OSError as error:
+        raise BackendError(f"{_PROGRAM} cannot be started: {error.strerror}") from error
+
+
+class Record:
+    """Remembers that a file passed a trial, for as long as it and the circumstances are the same."""
+
+    def __init__(self, file: Path, *circumstances: object) -> None:
+        status = file.stat()
+        identity = (STAMP, str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest = hashlib.sha256(ascii((identity, circumstances)).encode()).hexdigest()
+        self._mark = _cache.folder("tried") / digest[:32]
+
+    @property
+    def passed(self) -> bool:
+        return os.path.exists(self._mark)  # noqa: PTH110  Path's own raises in a forbidden folder
+
+    def keep(self) -> None:
+        with suppress(OSError):  # with a read-only home folder, it is simply tried every time
+            self._mark.parent.mkdir(parents=True, exist_ok=True)
+            self._mark.touch()

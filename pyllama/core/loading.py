@@ -1,0 +1,113 @@
+"""Has the engine read a model's file, once it is sure that this will not end the process."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pyllama._progress import Report
+from pyllama.backends import trials
+from pyllama.capi import ffi, lib
+from pyllama.core import engine, footprint, room
+from pyllama.core.engine import Pointer
+from pyllama.core.footprint import HOST
+from pyllama.core.header import Header
+from pyllama.core.placement import Placement
+from pyllama.errors import ModelError
+
+_TRIAL_SECONDS = 60
+_DEFAULT_FIT_TOKENS = 16384  # the pool of an LLM with the default settings
+
+
+class Loader:
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        self.path = path
+        self.header = Header.read(path)
+        self._settings = settings
+        whole = not settings.get("vocab_only")
+        if whole and (fault := self.header.fault()):
+            raise ModelError(f"{path} is damaged: {fault}")
+        if settings.get("trial", True):
+            self._try_in_child("whole" if whole else "vocabulary")
+        self.placement = Placement(settings)
+        if whole and self.placement.gpus and self.placement.is_automatic:
+            trained = self.header.n_ctx_train or _DEFAULT_FIT_TOKENS
+            tokens = settings.get("fit_tokens", min(2 * trained, _DEFAULT_FIT_TOKENS))
+            self.placement.fit(path, tokens)
+
+    @property
+    def maps_weights(self) -> bool:
+        modes = (lib.LLAMA_LOAD_MODE_AUTO, lib.LLAMA_LOAD_MODE_MMAP)
+        return self.placement.params.load_mode in modes
+
+    def require_room(self) -> None:
+        """Mapped weights need none: a model larger than memory runs from disk, slowly."""
+        free, params = room.free_on(self.placement.gpus), self.placement.params
+        if params.vocab_only or 2 * self.header.weight_bytes <= min(free.values()):
+            return
+        needed = self._weights()
+        if needed[HOST] > free[HOST] and "repack" not in self._settings:
+            params.use_extra_bufts = False  # repacked weights are copies
+            needed = self._weights()
+        advice = "Take a smaller quantization, or leave gpu_layers, load_mode and repack unset."
+        room.require(f"the model {self.path.name}", needed, free, advice)
+
+    def load(self, report: Report | None) -> Pointer:
+        params = self._params()
+        # An exception cannot cross C. It is parked, the load is stopped, and then it is raised.
+        raised: list[BaseException] = []
+        if report is not None:
+            params.progress_callback = _callback = ffi.callback(
+                "llama_progress_callback",
+                lambda fraction, _: (report(fraction), True)[1],
+                error=False,
+                onerror=lambda kind, error, traceback: raised.append(error),
+            )
+        return self._load(params, raised)
+
+    def free(self, model: Pointer) -> None:
+        lib.llama_model_free(model)
+        self.placement.disconnect()
+
+    @contextmanager
+    def shell(self) -> Iterator[Pointer]:
+        """The model without its weights, for measuring."""
+        params = self._params()
+        params.no_alloc, params.check_tensors = True, False
+        params.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        pointer = self._load(params, [])
+        try:
+            yield pointer
+        finally:
+            lib.llama_model_free(pointer)
+
+    def _params(self) -> Pointer:
+        return ffi.new("struct llama_model_params *", self.placement.params[0])
+
+    def _load(self, params: Pointer, raised: list[BaseException]) -> Pointer:
+        with engine.explained():
+            pointer = lib.llama_model_load_from_file(os.fsencode(self.path), params[0])
+        if raised:
+            lib.llama_model_free(pointer)
+            raise raised.pop()
+        if not pointer:
+            raise ModelError(f"{engine.version()} cannot load {self.path}: {engine.reason()}")
+        return pointer
+
+    def _weights(self) -> dict[str, int]:
+        params = lib.llama_context_default_params()
+        params.n_ctx, params.flash_attn_type = 256, lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        with self.shell() as shell:
+            needs = footprint.measure(shell, params)
+        return needs.copied if self.maps_weights else needs.copied + needs.mapped
+
+    def _try_in_child(self, extent: str) -> None:
+        """The loader has hundreds of asserts. A clean refusal is left to the real load to explain."""
+        record = trials.Record(self.path, extent)
+        if not record.passed:
+            ending = trials.run(["model", self.path, extent], seconds=_TRIAL_SECONDS)
+            if ending.status not in (0, trials.REFUSED):
+                raise ModelError(f"{self.path} is damaged, and failed a trial load: {ending}")
+            if not ending.status:
+                record.keep()
