@@ -16,6 +16,7 @@ include(cmake/engine.cmake)
 # Targets live in folders of their own: scikit-build-core empties the top one's objects whenever the
 # build environment is new, which with pip is every time.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+set(Python_SOABI ${SKBUILD_SOABI})  # the target's, when cross-compiling
 set(CMAKE_INSTALL_RPATH ${ORIGIN}/lib)
 add_subdirectory(capi)
 add_subdirectory(native)

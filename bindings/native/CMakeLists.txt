@@ -14,7 +14,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_library(common STATIC ${common_sources} "${CMAKE_CURRENT_BINARY_DIR}/build-info.cpp" common_log.cpp)
 target_include_directories(common PUBLIC "${common}")
 target_link_libraries(common PUBLIC llama PRIVATE vendor::nlohmann)
-target_compile_options(common PRIVATE -O2)
+target_compile_options(common PRIVATE $<$<CONFIG:Release>:-O2>)
 set_source_files_properties("${common}/json-schema-to-grammar.cpp" PROPERTIES
   COMPILE_OPTIONS "-include${CMAKE_CURRENT_SOURCE_DIR}/logged_stderr.h")
 set_source_files_properties("${common}/fit.cpp" PROPERTIES  # see memory.cpp
