@@ -58,6 +58,9 @@ target_compile_options(ggml-base PRIVATE -O0)  # only linked against: the instal
 
 set(plugin ggml-${BACKEND})
 add_stamp(${plugin})
+if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
+  target_link_options(${plugin} PRIVATE LINKER:--no-undefined)
+endif()
 set_property(TARGET ${plugin} PROPERTY VERSION)
 set_property(TARGET ${plugin} PROPERTY SOVERSION)
 set_target_properties(${plugin} PROPERTIES PREFIX "" SUFFIX .plugin)

@@ -16,7 +16,7 @@ from pyllama._progress import Report
 from pyllama.backends import cuda, hardware
 from pyllama.errors import BackendError
 
-_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+_STEP = re.compile(r"\[(\d+)/(\d+)\] .*(ggml|shaders for)")  # and not one of a nested build
 _JOB_BYTES = 2 * 2**30  # what the largest files of CUDA and Vulkan take to compile
 
 
@@ -46,13 +46,12 @@ def compile_plugin(name: str, sources: Sources, work: Path, report: Report) -> P
     configure += [f"-S{sources.project / 'plugin'}", f"-B{build}"]
     configure += [f"-D{key}={value}" for key, value in definitions.items()]
     configure += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-    jobs = max(min(_machine.busy_cpus(), _machine.free_memory() // _JOB_BYTES), 1)
 
     build.mkdir(parents=True, exist_ok=True)
     (missing := build / "missing.txt").unlink(missing_ok=True)
     with log.open("w", encoding="utf-8") as output:
         built = _run(configure, build, output, report) and _run(
-            [ninja, f"-j{jobs}", f"ggml-{name}"], build, output, report
+            [ninja, f"-j{_jobs()}", f"ggml-{name}"], build, output, report
         )
     if missing.exists():
         raise BackendError(f"the {name} backend needs {missing.read_text(encoding='utf-8')}")
@@ -63,12 +62,17 @@ def compile_plugin(name: str, sources: Sources, work: Path, report: Report) -> P
 
 def copy_changes(source: Path, target: Path) -> None:
     """Files that are the same keep their timestamps, and so their objects."""
+    for old in filter(Path.is_file, source.rglob("*")):
+        new = target / old.relative_to(source)
+        if not (new.exists() and filecmp.cmp(old, new, shallow=False)):
+            new.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(old, new)  # without its permissions, which may be read-only
 
-    def copy(old: str, new: str) -> None:
-        if not (Path(new).exists() and filecmp.cmp(old, new, shallow=False)):
-            shutil.copyfile(old, new)
 
-    shutil.copytree(source, target, copy_function=copy, dirs_exist_ok=True)
+def _jobs() -> int:
+    if (asked := os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", "")).isdecimal() and int(asked):
+        return int(asked)
+    return max(min(_machine.busy_cpus(), _machine.free_memory() // _JOB_BYTES), 1)
 
 
 def _tool(program: str, backend: str) -> str:
@@ -84,7 +88,7 @@ def _tool(program: str, backend: str) -> str:
 def _run(command: Sequence[str], folder: Path, log: IO[str], report: Report) -> bool:
     def follow(line: str) -> None:
         print(line, file=log, flush=True)
-        if (step := _STEP.match(line)) and "ggml" in line:  # and not one of a nested build
+        if step := _STEP.match(line):
             report(int(step[1]) / int(step[2]))
 
     environment = {"NINJA_STATUS": "[%f/%t] "}

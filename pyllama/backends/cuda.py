@@ -28,7 +28,9 @@ def definitions(links: Path) -> dict[str, Path]:
 
 def libraries() -> list[Path]:
     """To open before the plugin, which outlives the environment that it was built in."""
-    found = (_find(f"lib/lib{name}.so.13") or _find(f"bin/**/{name}64_13.dll") for name in _LIBRARIES)
+    found = (
+        _find(f"lib/lib{name}.so.13") or _find(f"bin/**/{name}64_13.dll") for name in _LIBRARIES
+    )
     return [path for path in found if path]
 
 

@@ -1,12 +1,13 @@
 """Adds and removes a user's plugins."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyllama import _checks
-from pyllama._progress import Progress, reporting
+from pyllama._progress import Progress, Report, reporting
 from pyllama.backends import compiling, store
 from pyllama.backends.plugins import NAMES, Backend, Name, examine
 from pyllama.errors import BackendError
@@ -27,13 +28,11 @@ def install(name: Name, *, progress: Progress = False) -> Backend:
     name = _name("backend", name)
     with reporting(progress, f"Compiling {name}") as report:
         if not _is_sound(name):
-            with _changing(name):
+            if not store.KIT.is_dir():  # as in a frozen program
+                raise BackendError(f"this copy of pyllama has no sources to compile {name} from")
+            with _lock(name):
                 if not _is_sound(name):  # or it was the process that this one waited for
-                    work = store.work_folder(name)
-                    # A copy, so that the objects outlast this environment's files.
-                    compiling.copy_changes(store.KIT, kit := work / "kit")
-                    sources = compiling.Sources(kit, kit / "ggml", store.STAMP)
-                    store.publish(name, compiling.compile_plugin(name, sources, work, report))
+                    _build(name, report)
     return examine(name, afresh=True)
 
 
@@ -42,7 +41,9 @@ def remove(name: Name) -> bool:
     name = _name("backend", name)
     if not store.installed(name) and store.bundled(name):
         raise BackendError(f"the {name} backend was built with pyllama: reinstall that without it")
-    with _changing(name):
+    if not store.installed(name) and not os.path.exists(store.work_folder(name)):  # noqa: PTH110
+        return False
+    with _lock(name), _writing():
         shutil.rmtree(store.work_folder(name), ignore_errors=True)
         for path in (paths := store.installed(name)):
             path.unlink()
@@ -54,11 +55,22 @@ def _is_sound(name: Name) -> bool:
     return path is not None and store.fault(path) is None
 
 
+def _build(name: Name, report: Report) -> None:
+    work = store.work_folder(name)
+    with _writing():  # a copy, so that the objects outlast this environment's files
+        compiling.copy_changes(store.KIT, kit := work / "kit")
+    built = compiling.compile_plugin(
+        name, compiling.Sources(kit, kit / "ggml", store.STAMP), work, report
+    )
+    with _writing():
+        store.publish(name, built)
+
+
 @contextmanager
-def _changing(name: Name) -> Iterator[None]:
+def _lock(name: Name) -> Iterator[None]:
     from filelock import FileLock, Timeout  # slow to import
 
-    try:
+    with _writing():
         store.folder().mkdir(parents=True, exist_ok=True)
         lock = FileLock(store.folder() / f"{name}.lock")
         try:
@@ -66,8 +78,14 @@ def _changing(name: Name) -> Iterator[None]:
         except Timeout:
             logger.warning("Another process is building the %s backend: waiting for it", name)
             held = lock.acquire()
-        with held:
-            yield
+    with held:
+        yield
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BackendError(
             f"cannot write to {store.folder()}: {error.strerror or error}. "

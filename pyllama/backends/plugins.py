@@ -15,6 +15,10 @@ NAMES: tuple[Name, ...] = (*GPU_BACKENDS, "rpc")
 
 _TRIAL_SECONDS = 120  # a first start may compile kernels
 _DRIVER_VARIABLES = ("CUDA_", "GGML_", "LD_", "VK_")
+_NEEDS = {
+    "cuda": ": it needs a GPU, a recent NVIDIA driver, and the libraries of the [cuda] extra",
+    "vulkan": ": it needs a GPU, and a Vulkan driver (NVIDIA's, or package mesa-vulkan-drivers)",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,8 @@ def examine(name: Name, *, afresh: bool = False) -> Backend:
     ending = trials.run(["plugin", path, *libraries(name)], seconds=_TRIAL_SECONDS)
     if ending.status == trials.REFUSED:
         lines = (line.partition(": ")[2] or line for line in ending.lines)
-        return Backend(name, "unusable", path, "; ".join(lines))
+        reason = f"it cannot start ({'; '.join(lines)})"
+        return Backend(name, "unusable", path, reason + _NEEDS.get(name, ""))
     if ending.status:
         return Backend(name, "broken", path, f"its driver failed a trial: {ending}")
     record.keep()

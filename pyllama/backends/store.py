@@ -42,6 +42,14 @@ def find(name: str) -> Path | None:
     return next(iter(installed(name)), None) or bundled(name)
 
 
+def edition(name: str) -> object:
+    """What changes whenever the plugin is installed, mended or removed."""
+    try:
+        return (path := find(name)) and (path, path.stat().st_ctime_ns)
+    except OSError:
+        return None
+
+
 def other_engines_have(name: str) -> bool:
     try:
         return any(folder().parent.glob(f"*/ggml-{name}.*.plugin"))

@@ -71,7 +71,9 @@ def doctor(as_json: bool) -> None:
     """
     info = pl.system_info()
     if as_json:
-        terminal.show_json({**dataclasses.asdict(info), "backends": [*map(_as_data, info.backends)]})
+        terminal.show_json(
+            {**dataclasses.asdict(info), "backends": [*map(_as_data, info.backends)]}
+        )
     else:
         terminal.show_table(_report(info))
     gpu_is_idle = not any("gpu" in device.kind for device in info.devices)
@@ -81,9 +83,13 @@ def doctor(as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--host", default="127.0.0.1", show_default=True, help="The IPv4 address to listen on.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="The IPv4 address to listen on."
+)
 @click.option("--port", default=50052, show_default=True, type=click.IntRange(0, 65535))
-@click.option("--device", "devices", multiple=True, metavar="NAME", help="Default: the GPUs, or else the CPU.")
+@click.option(
+    "--device", "devices", multiple=True, metavar="NAME", help="Default: the GPUs, or else the CPU."
+)
 @shared.threads_option
 def rpc(host: str, port: int, devices: tuple[str, ...], threads: int | None) -> None:
     """Lend this machine's devices to another.
@@ -95,8 +101,9 @@ def rpc(host: str, port: int, devices: tuple[str, ...], threads: int | None) -> 
     def announce(endpoint: str, served: "list[pl.Device]") -> None:
         if not endpoint.startswith("127."):
             terminal.complain("there is no authentication, so keep this port on a trusted network")
+        # The engine cannot be told to stop, so Python must not shut down around it.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         terminal.show(f"Serving {', '.join(device.name for device in served)} on {endpoint}")
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would never get to run
 
     serve(host, port, devices, threads, announce)
 

@@ -21,9 +21,12 @@ _KINDS: dict[int, Kind] = {
     lib.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
     lib.GGML_BACKEND_DEVICE_TYPE_IGPU: "integrated gpu",
 }
+_NO_TRACE = "none was found. If there is one, run `pyllama backend install cuda` (or vulkan)"
 
 _loading = threading.RLock()
 _backends: dict[Name, Backend] = {}
+_editions: dict[Name, object] = {}
+_lost_at_fork = False
 _warned: set[str] = set()
 
 
@@ -47,6 +50,8 @@ def devices() -> list[Device]:
 def local() -> list[Pointer]:
     for name in plugins.GPU_BACKENDS:
         load(name)
+    if _lost_at_fork:
+        return [cpu()]
     return [lib.ggml_backend_dev_get(i) for i in range(lib.ggml_backend_dev_count())]
 
 
@@ -73,7 +78,10 @@ def named(names: Sequence[str]) -> list[Pointer]:
     known = {string(lib.ggml_backend_dev_name(device)): device for device in present}
     by_lower = {name.lower(): device for name, device in known.items()}
     if unknown := [name for name in names if name.lower() not in by_lower]:
-        raise BackendError(f"there is no device {unknown[0]!r}; this machine has: {', '.join(known)}")
+        hint = "" if gpus() else f". There is no GPU: {why_no_gpu()}"
+        raise BackendError(
+            f"there is no device {unknown[0]!r}; this machine has: {', '.join(known)}{hint}"
+        )
     return [by_lower[name] for name in wanted]
 
 
@@ -92,8 +100,8 @@ def describe(device: Pointer) -> Device:
 def load(name: Name) -> Backend:
     """Register a backend's plugin, if it passes its trial. One installed since is noticed."""
     with _loading:
-        known = _backends.get(name)
-        if known and (known.state == "ready" or known.path == store.find(name)):
+        known, edition = _backends.get(name), store.edition(name)
+        if known and (known.state == "ready" or _editions[name] == edition):
             return known
         backend = plugins.examine(name)
         if backend.state == "ready" and backend.path:
@@ -105,24 +113,31 @@ def load(name: Name) -> Backend:
                         raise OSError(engine.reason())
                 except OSError as error:
                     backend = Backend(name, "broken", backend.path, str(error))
-        _backends[name] = backend
+        _editions[name], _backends[name] = edition, backend
         return backend
 
 
 def why_no_gpu() -> str:
+    if _lost_at_fork:
+        return "the GPU's driver belongs to the process before the fork: start workers by 'spawn'"
     suited = hardware.suited_backend()
     backends = map(load, plugins.GPU_BACKENDS)
     relevant = [backend for backend in backends if backend.path or backend.name == suited]
-    reasons = [f"the {backend.name} backend is not used, since {backend.reason}" for backend in relevant]
-    return "; ".join(reasons) or "none was found. For one that is there, run `pyllama backend install cuda` (or vulkan)"
+    reasons = [
+        f"the {backend.name} backend is not used, since {backend.reason}" for backend in relevant
+    ]
+    return "; ".join(reasons) or _NO_TRACE
 
 
 def warn_of_unused_gpu() -> None:
     """Once in a process. A machine with no GPU and no broken plugin is not worth a word."""
     broken = any(load(name).state == "broken" for name in plugins.GPU_BACKENDS)
-    if (broken or hardware.suited_backend()) and (reason := why_no_gpu()) not in _warned:
+    expected = broken or _lost_at_fork or hardware.suited_backend()
+    if expected and (reason := why_no_gpu()) not in _warned:
         _warned.add(reason)
-        message = f"running on the CPU: {reason}. gpu_layers=0 chooses the CPU without this warning."
+        message = (
+            f"running on the CPU: {reason}. gpu_layers=0 chooses the CPU without this warning."
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
@@ -132,10 +147,14 @@ def _properties(device: Pointer) -> Pointer:
     return properties
 
 
-def _renew_lock() -> None:
-    global _loading
+def _after_fork() -> None:
+    """A driver that has started would hang or abort here, without its threads."""
+    global _loading, _lost_at_fork
     _loading = threading.RLock()
+    _lost_at_fork = any(
+        name != "rpc" and known.state == "ready" for name, known in _backends.items()
+    )
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_after_fork)

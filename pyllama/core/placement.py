@@ -34,7 +34,9 @@ class Placement:
         self._check(layers)
 
         self._pointed_to: list[object] = []
-        self.params: Pointer = ffi.new("struct llama_model_params *", lib.llama_model_default_params())
+        self.params: Pointer = ffi.new(
+            "struct llama_model_params *", lib.llama_model_default_params()
+        )
         options.assign(self.params, ModelOptions, settings)
         self.params.n_gpu_layers = layers if isinstance(layers, int) else -1
         self.params.devices = self._array("ggml_backend_dev_t", [*self.gpus, ffi.NULL])
@@ -63,12 +65,16 @@ class Placement:
 
     def fit(self, path: Path, n_ctx: int) -> None:
         """Leave on the CPU what the GPUs have no room for, beside a cache of `n_ctx` tokens."""
-        context: Pointer = ffi.new("struct llama_context_params *", lib.llama_context_default_params())
+        context: Pointer = ffi.new(
+            "struct llama_context_params *", lib.llama_context_default_params()
+        )
         context.n_ctx, context.kv_unified, context.swa_full = n_ctx, True, False
         split = self._array("float", lib.llama_max_devices())
         overrides = self._array(_OVERRIDE, lib.llama_max_tensor_buft_overrides())
         at = engine.address
-        _native.fit(os.fsencode(path), at(self.params), at(context), at(split), at(overrides), _GPU_MARGIN)
+        _native.fit(
+            os.fsencode(path), at(self.params), at(context), at(split), at(overrides), _GPU_MARGIN
+        )
 
     def _check(self, layers: int | str) -> None:
         settings, count = self._settings, len(self.gpus)

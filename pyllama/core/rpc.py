@@ -1,5 +1,6 @@
 """Both ends of ggml's RPC backend, which lends one machine's devices to another."""
 
+import os
 import re
 import socket
 import threading
@@ -21,6 +22,7 @@ _ANSWER_SECONDS = 10
 
 _connecting = threading.Lock()
 _connections: "weakref.WeakValueDictionary[str, Connection]" = weakref.WeakValueDictionary()
+_lost_at_fork: set[str] = set()
 
 
 def endpoints(name: str, value: Any) -> tuple[str, ...]:
@@ -44,18 +46,23 @@ class Connection:
         add = _function("ggml_backend_rpc_add_server", "ggml_backend_reg_t(*)(const char*)")
         if ending.status or not (server := add(endpoint.encode())):
             reason = "cannot be reached, or is not an RPC server of this engine's version"
-            reason = "does not answer: it may be serving another client" if ending.timed_out else reason
+            reason = (
+                "does not answer: it may be serving another client" if ending.timed_out else reason
+            )
             raise BackendError(f"{endpoint} {reason}. `pyllama rpc` starts one.")
         count = lib.ggml_backend_reg_dev_count(server)
         self.devices = [lib.ggml_backend_reg_dev_get(server, i) for i in range(count)]
         if not (holder := lib.ggml_backend_dev_init(self.devices[0], ffi.NULL)):
             raise BackendError(f"{endpoint} cannot be reached")
-        weakref.finalize(self, lib.ggml_backend_free, holder).atexit = False
+        self.release = weakref.finalize(self, lib.ggml_backend_free, holder)
+        self.release.atexit = False
 
 
 def connect(names: Sequence[str]) -> list[Connection]:
     # By address, because a second connection under another name would wait for the first.
     addresses = dict.fromkeys(_address(*name.split(":")) for name in names)
+    if lost := _lost_at_fork.intersection(addresses):
+        raise BackendError(f"{min(lost)} is in use by the process before the fork")
     with _connecting:
         return [
             _connections.get(address) or _connections.setdefault(address, Connection(address))
@@ -73,20 +80,38 @@ def serve(
     """Serve the named devices, or else the GPUs, or else the CPU. Only a signal ends it."""
     _plugin()
     served = devices.named(device_names) or devices.gpus() or [devices.cpu()]
-    n_threads = threads.count(n_threads and _checks.integer("threads", n_threads, 1))
+    if n_threads is not None:
+        _checks.integer("threads", n_threads, 1, lib.GGML_MAX_N_THREADS)
+    n_threads = threads.count(n_threads)
     try:  # the engine does not say why it cannot listen, nor which port 0 became
         with socket.create_server((host, port)) as listener:
-            endpoint = "{}:{}".format(*listener.getsockname())
+            host, port = listener.getsockname()
     except (OSError, OverflowError, UnicodeError, TypeError) as error:
         raise BackendError(f"cannot listen on {host}:{port}: {error}") from error
-    announce(endpoint, list(map(devices.describe, served)))
+    endpoint, described = f"{host}:{port}", list(map(devices.describe, served))
     start = _function(
         "ggml_backend_rpc_start_server",
         "void(*)(const char*, const char*, size_t, size_t, ggml_backend_dev_t*)",
     )
-    with engine.explained():
-        start(endpoint.encode(), ffi.NULL, n_threads, len(served), served)
-    raise BackendError(f"the RPC server on {endpoint} stopped: {engine.reason()}")
+    reasons = []
+
+    def run() -> None:
+        with engine.explained():
+            start(endpoint.encode(), ffi.NULL, n_threads, len(served), served)
+        reasons.append(engine.reason())
+
+    (server := threading.Thread(target=run, daemon=True)).start()
+    while server.is_alive() and not _listens(host, port):
+        server.join(0.02)
+    if server.is_alive():  # only now, since a client may come as soon as it hears
+        announce(endpoint, described)
+    server.join()
+    raise BackendError(f"the RPC server on {endpoint} stopped: {''.join(reasons)}")
+
+
+def _listens(host: str, port: int) -> bool:
+    with socket.socket() as client:
+        return not client.connect_ex(("127.0.0.1" if host == "0.0.0.0" else host, port))
 
 
 def _address(host: str, port: str) -> str:
@@ -105,3 +130,16 @@ def _plugin() -> Path:
 
 def _function(name: str, signature: str) -> Pointer:
     return engine.function(lib.ggml_backend_reg_by_name(b"RPC"), name, signature)
+
+
+def _after_fork() -> None:
+    """A connection's thread is gone, and both using and freeing it would wait for that."""
+    global _connecting
+    _connecting = threading.Lock()
+    for address, connection in _connections.items():
+        connection.release.detach()
+        _lost_at_fork.add(address)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

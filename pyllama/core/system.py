@@ -53,6 +53,8 @@ def _cpu_variant() -> str:
 
 def _cpu_features() -> list[str]:
     plugin = lib.ggml_backend_dev_backend_reg(devices.cpu())
-    table = engine.function(plugin, "ggml_backend_get_features", "ggml_backend_get_features_t")(plugin)
+    table = engine.function(plugin, "ggml_backend_get_features", "ggml_backend_get_features_t")(
+        plugin
+    )
     features = takewhile(lambda feature: feature.name, (table[i] for i in count()))
     return [engine.string(feature.name) for feature in features]
