@@ -1,0 +1,147 @@
+"""Keeps one LLM busy, and fails if anything dies, hangs, answers wrongly or grows.
+
+Traffic comes in rounds. Between them the process is at rest, and is measured.
+"""
+
+import argparse
+import asyncio
+import faulthandler
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+from traffic import ASYNC_ACTS, SYNC_ACTS, Caller
+
+import pyllama as pl
+
+THREADS, TASKS = 4, 3  # more than the LLM has slots, so that some queue
+ROUND_SECONDS = 15
+HANG_SECONDS = 600
+MAX_GROWTH = 0.01
+
+
+class Sample(NamedTuple):
+    seconds: float
+    memory: int
+    """Resident bytes that no file backs. Mapped weights would only make a leak look smaller."""
+    threads: int
+    descriptors: int
+
+
+def measure(start):
+    process = psutil.Process()
+    memory = process.memory_info()
+    return Sample(
+        time.monotonic() - start,
+        memory.rss - getattr(memory, "shared", 0),
+        process.num_threads(),
+        process.num_handles() if psutil.WINDOWS else process.num_fds(),
+    )
+
+
+def at_rest(start, threads):
+    """Threads that have finished their work take a moment to go."""
+    patience = time.monotonic() + 30
+    while (sample := measure(start)).threads > threads and time.monotonic() < patience:
+        time.sleep(0.01)
+    return sample
+
+
+def memory_growth(samples, warm_up):
+    """Of the highest reading, from the end of the warm-up to the end."""
+    early = [sample for sample in samples if sample.seconds <= warm_up] or samples[:1]
+    return max(sample.memory for sample in samples) / max(sample.memory for sample in early) - 1
+
+
+def faults(samples, warm_up):
+    found = [
+        f"{name} grew from {getattr(samples[0], name)} to {most}"
+        for name in ("threads", "descriptors")
+        if (most := max(getattr(sample, name) for sample in samples)) > getattr(samples[0], name)
+    ]
+    if (growth := memory_growth(samples, warm_up)) >= MAX_GROWTH:
+        found.append(f"memory grew by {growth:.2%}")
+    return found
+
+
+def acts(caller, table, deadline):
+    """At random until the deadline. Without one, each once."""
+    if deadline is None:
+        yield from table
+    while deadline and time.monotonic() < deadline:
+        yield caller.random.choices(list(table), list(table.values()))[0]
+
+
+def run_round(threads, tasks, deadline):
+    def in_thread(caller):
+        for act in acts(caller, SYNC_ACTS, deadline):
+            act(caller)
+
+    async def in_task(caller):
+        for act in acts(caller, ASYNC_ACTS, deadline):
+            await act(caller)
+
+    async def in_loop():
+        await asyncio.gather(*map(in_task, tasks))
+
+    with ThreadPoolExecutor(len(threads)) as pool:
+        results = pool.map(in_thread, threads)
+        asyncio.run(in_loop())
+        list(results)
+
+
+def known_answer(llm):
+    """It repeats exactly, but only once the traffic has left nothing behind."""
+    reply = llm.complete("Once upon a time", max_tokens=4, temperature=0, cache=False)
+    assert llm.status().requests == [], llm.status()
+    return reply.tokens
+
+
+def soak(llm, seconds, seed):
+    """Yields a sample and the counts so far after each round."""
+    callers = [Caller(llm, f"{seed} {index}") for index in range(THREADS + TASKS)]
+    start, answer = time.monotonic(), known_answer(llm)
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+    idle_threads = measure(start).threads
+    run_round(callers[:1], callers[-1:], None)
+    end = time.monotonic() + seconds
+    while True:
+        assert known_answer(llm) == answer
+        yield at_rest(start, idle_threads), sum((caller.counts for caller in callers), Counter())
+        if time.monotonic() >= end:
+            return
+        faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+        run_round(callers[:THREADS], callers[THREADS:], min(time.monotonic() + ROUND_SECONDS, end))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source")
+    parser.add_argument("--seconds", type=float, default=1800)
+    parser.add_argument(
+        "--warm-up", type=float, default=300, help="seconds in which memory may grow"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    faulthandler.enable()
+
+    samples = []
+    # The pool is too small for four long requests, so some are set aside and read again.
+    with pl.LLM(arguments.source, n_ctx=512, cache_tokens=768, threads=1) as llm:
+        for sample, counts in soak(llm, arguments.seconds, arguments.seed):
+            samples.append(sample)
+            print(
+                f"{sample.seconds:5.0f} s  {sample.memory / 2**20:7.2f} MiB  {sample.threads} threads"
+                f"  {sample.descriptors} descriptors ",
+                ", ".join(f"{count} {name}" for name, count in sorted(counts.items())),
+                flush=True,
+            )
+    print(f"Memory grew by {memory_growth(samples, arguments.warm_up):.2%} after the warm-up.")
+    sys.exit("; ".join(faults(samples, arguments.warm_up)) or 0)
+
+
+if __name__ == "__main__":
+    main()
