@@ -11,6 +11,8 @@
 #include "ggml-alloc.h"
 #include "ggml-backend.h"
 #include "llama.h"
+#include "mtmd.h"
+#include "rehearsal.h"
 
 #ifdef _WIN32
 #include <windows.h>
@@ -79,30 +81,73 @@ int try_plugin(const Arguments &files) {
     return is_remote ? 0 : try_devices(plugin);
 }
 
-// PLUGIN HOST:PORT
+// PLUGIN HOST:PORT. Its last line is the number of devices there.
 int try_server(const Arguments &arguments) {
     ggml_backend_reg_t plugin = open_plugin({arguments.at(0)});
     if (!plugin) return refuse("the plugin did not load");
     void *add = ggml_backend_reg_get_proc_address(plugin, "ggml_backend_rpc_add_server");
     ggml_backend_reg_t server = reinterpret_cast<ggml_backend_reg_t (*)(const char *)>(add)(arguments.at(1).c_str());
-    return server ? 0 : refuse("it cannot be reached");
+    if (!server) return refuse("it cannot be reached");
+    std::fprintf(stderr, "%zu\n", ggml_backend_reg_dev_count(server));
+    return 0;
 }
 
-// FILE whole|vocabulary. No weight is read, but a context builds the graphs, which assert much.
+// A file's trial says only why it failed, and a damaged count in it cannot use up the machine's memory.
+void begin_file_trial() {
+    const ggml_log_callback log_errors = [](ggml_log_level level, const char *text, void *) {
+        if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+    };
+    llama_log_set(log_errors, nullptr);
+    mtmd_log_set(log_errors, nullptr);
+#if !defined(_WIN32) && !defined(__SANITIZE_ADDRESS__)
+    const rlimit memory{rlim_t(2) << 30, rlim_t(2) << 30};
+    setrlimit(RLIMIT_DATA, &memory);
+#endif
+    rehearse_graphs();
+}
+
+// Making a context plans its graphs. If the engine declines to, it will tell the caller why.
+void try_graphs(llama_model *model) {
+    llama_context_params params = llama_context_default_params();
+    params.n_ctx = 256;
+    params.n_batch = params.n_ubatch = 2;
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    llama_context *context = llama_init_from_model(model, params);
+    if (!context) return;
+    if (llama_model_has_encoder(model)) {  // its graph is planned only for a step, which must not start
+        rehearse_graphs([] { std::_Exit(0); });
+        llama_batch_ext *batch = llama_batch_ext_init(context);
+        const llama_pos start = 0;
+        llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), &start);
+        llama_process(context, LLAMA_PROCESS_TYPE_ENCODE, batch);
+        return;
+    }
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
+    params.embeddings = llama_pooling_type(context) > LLAMA_POOLING_TYPE_NONE;
+    llama_init_from_model(model, params);
+}
+
+// FILE. No weight is read.
+template <bool vocabulary_only>
 int try_model(const Arguments &arguments) {
+    begin_file_trial();
     llama_model_params params = llama_model_default_params();
-    params.vocab_only = arguments.at(1) == "vocabulary";
+    params.vocab_only = vocabulary_only;
     params.no_alloc = !params.vocab_only;
     params.load_mode = LLAMA_LOAD_MODE_NONE;
+    params.use_extra_bufts = false;
     llama_model *model = llama_model_load_from_file(arguments.at(0).c_str(), params);
     if (!model) return kRefused;
-    if (params.vocab_only) return 0;
-    llama_context_params small = llama_context_default_params();
-    small.n_ctx = 256;
-    small.n_batch = small.n_ubatch = 8;
-    small.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    llama_init_from_model(model, small);
+    if (!params.vocab_only) try_graphs(model);
     return 0;
+}
+
+// FILE. No weight is read.
+int try_projector(const Arguments &arguments) {
+    begin_file_trial();
+    mtmd_context_params params = mtmd_context_params_default();
+    params.use_gpu = false;
+    return mtmd_get_memory_usage(arguments.at(0).c_str(), params).backend_mem_usage.empty() ? kRefused : 0;
 }
 
 // SOURCE TARGET FILE_TYPE THREADS REQUANTIZE
@@ -121,7 +166,8 @@ int quantize(const Arguments &arguments) {
 
 int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
-        {"plugin", try_plugin}, {"server", try_server}, {"model", try_model}, {"quantize", quantize}};
+        {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
+        {"model", try_model<false>}, {"vocabulary", try_model<true>}, {"projector", try_projector}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
 #ifndef _WIN32
     const rlimit no_core_file{0, 0};

@@ -45,6 +45,10 @@ class Tensor(NamedTuple):
     file: Path
     offset: int
     size: int
+    type: int
+    """A ggml_type."""
+    shape: tuple[int, ...]
+    """In the engine's order: four numbers, of which the first is the length of a row."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,17 @@ class Header:
     """The metadata of a model's first file, and the tensors of them all."""
 
     metadata: Mapping[str, Any]
+    types: Mapping[str, int]
+    """The gguf_type of each value."""
     tensors: Mapping[str, Tensor]
 
     @classmethod
     def read(cls, path: Path) -> "Header":
-        metadata, tensors = _read_file(path, "")
-        for shard in _other_shards(path, metadata):
-            tensors |= _read_file(shard, f", a shard of {path.name},")[1]
-        return cls(MappingProxyType(metadata), tensors)
+        first = _read_file(path, "")
+        tensors = dict(first.tensors)
+        for shard in _other_shards(path, first.metadata):
+            tensors |= _read_file(shard, f", a shard of {path.name},").tensors
+        return cls(first.metadata, first.types, tensors)
 
     @property
     def architecture(self) -> str:
@@ -117,7 +124,7 @@ def _other_shards(path: Path, metadata: Mapping[str, Any]) -> Iterator[Path]:
         yield path.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf")
 
 
-def _read_file(path: Path, role: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_file(path: Path, role: str) -> Header:
     size = _require_gguf(path, f"{path}{role}")
     with engine.explained():
         params: Pointer = {"no_alloc": True, "ctx": ffi.NULL}
@@ -125,13 +132,16 @@ def _read_file(path: Path, role: str) -> tuple[dict[str, Any], dict[str, Tensor]
         if not gguf:
             raise ModelError(f"{path}{role} is cut short or damaged: {engine.reason()}")
     try:
-        metadata, tensors = dict(_metadata(gguf)), dict(_tensors(gguf, path))
+        keys = dict(_keys(gguf))
+        metadata = {key: _value(gguf, index) for key, index in keys.items()}
+        types = {key: lib.gguf_get_kv_type(gguf, index) for key, index in keys.items()}
+        tensors = dict(_tensors(gguf, path))
     finally:
         lib.gguf_free(gguf)
     needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
     if size < needed:
         raise ModelError(f"{path}{role} is cut short: it has {size:,} of {needed:,} bytes")
-    return metadata, tensors
+    return Header(MappingProxyType(metadata), types, tensors)
 
 
 def _require_gguf(path: Path, label: str) -> int:
@@ -154,11 +164,11 @@ def _require_gguf(path: Path, label: str) -> int:
     return status.st_size
 
 
-def _metadata(gguf: Pointer) -> Iterator[tuple[str, Any]]:
+def _keys(gguf: Pointer) -> Iterator[tuple[str, int]]:
     for index in range(lib.gguf_get_n_kv(gguf)):
         key = engine.string(lib.gguf_get_key(gguf, index))
         if key not in _VOCABULARY_TABLES:
-            yield key, _value(gguf, index)
+            yield key, index
 
 
 def _value(gguf: Pointer, index: int) -> Any:
@@ -183,4 +193,6 @@ def _tensors(gguf: Pointer, path: Path) -> Iterator[tuple[str, Tensor]]:
     for index in range(lib.gguf_get_n_tensors(gguf)):
         offset = start + lib.gguf_get_tensor_offset(gguf, index)
         name = engine.string(lib.gguf_get_tensor_name(gguf, index))
-        yield name, Tensor(path, offset, lib.gguf_get_tensor_size(gguf, index))
+        size, kind = lib.gguf_get_tensor_size(gguf, index), lib.gguf_get_tensor_type(gguf, index)
+        shape = tuple(lib.gguf_get_tensor_ne(gguf, index)[0 : lib.GGML_MAX_DIMS])
+        yield name, Tensor(path, offset, size, kind, shape)

@@ -1,22 +1,20 @@
 """Has the engine read a model's file, once it is sure that this will not end the process."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pyllama._progress import Report
-from pyllama.backends import trials
 from pyllama.capi import ffi, lib
-from pyllama.core import engine, footprint, room
+from pyllama.core import engine, file_trial, footprint, room
 from pyllama.core.engine import Pointer
 from pyllama.core.footprint import HOST
 from pyllama.core.header import Header
 from pyllama.core.placement import Placement
 from pyllama.errors import ModelError
 
-_TRIAL_SECONDS = 60
 _DEFAULT_FIT_TOKENS = 16384  # the pool of an LLM with the default settings
 
 
@@ -28,8 +26,9 @@ class Loader:
         whole = not settings.get("vocab_only")
         if whole and (fault := self.header.fault()):
             raise ModelError(f"{path} is damaged: {fault}")
-        if settings.get("trial", True):
-            self._try_in_child("whole" if whole else "vocabulary")
+        self.tries_files: bool = settings.get("trial", True)
+        if self.tries_files:
+            file_trial.require_passed("model" if whole else "vocabulary", path, self.header)
         self.placement = Placement(settings)
         if whole and self.placement.gpus and self.placement.is_automatic:
             trained = self.header.n_ctx_train or _DEFAULT_FIT_TOKENS
@@ -54,17 +53,7 @@ class Loader:
         room.require(f"the model {self.path.name}", needed, free, advice)
 
     def load(self, report: Report | None) -> Pointer:
-        params = self._params()
-        # An exception cannot cross C. It is parked, the load is stopped, and then it is raised.
-        raised: list[BaseException] = []
-        if report is not None:
-            params.progress_callback = _callback = ffi.callback(
-                "llama_progress_callback",
-                lambda fraction, _: (report(fraction), True)[1],
-                error=False,
-                onerror=lambda kind, error, traceback: raised.append(error),
-            )
-        return self._load(params, raised)
+        return self._load(self._params(), report)
 
     def free(self, model: Pointer) -> None:
         lib.llama_model_free(model)
@@ -76,7 +65,7 @@ class Loader:
         params = self._params()
         params.no_alloc, params.check_tensors = True, False
         params.load_mode = lib.LLAMA_LOAD_MODE_NONE
-        pointer = self._load(params, [])
+        pointer = self._load(params, None)
         try:
             yield pointer
         finally:
@@ -85,12 +74,11 @@ class Loader:
     def _params(self) -> Pointer:
         return ffi.new("struct llama_model_params *", self.placement.params[0])
 
-    def _load(self, params: Pointer, raised: list[BaseException]) -> Pointer:
-        with engine.explained():
-            pointer = lib.llama_model_load_from_file(os.fsencode(self.path), params[0])
-        if raised:
-            lib.llama_model_free(pointer)
-            raise raised.pop()
+    def _load(self, params: Pointer, report: Report | None) -> Pointer:
+        def load() -> Pointer:
+            return lib.llama_model_load_from_file(os.fsencode(self.path), params[0])
+
+        pointer = with_progress(load, lib.llama_model_free, params, report)
         if not pointer:
             raise ModelError(f"{engine.version()} cannot load {self.path}: {engine.reason()}")
         return pointer
@@ -102,12 +90,25 @@ class Loader:
             needs = footprint.measure(shell, params)
         return needs.copied if self.maps_weights else needs.copied + needs.mapped
 
-    def _try_in_child(self, extent: str) -> None:
-        """The loader has hundreds of asserts. A clean refusal is left to the real load to explain."""
-        record = trials.Record(self.path, extent)
-        if not record.passed:
-            ending = trials.run(["model", self.path, extent], seconds=_TRIAL_SECONDS)
-            if ending.status not in (0, trials.REFUSED):
-                raise ModelError(f"{self.path} is damaged, and failed a trial load: {ending}")
-            if not ending.status:
-                record.keep()
+
+def with_progress(
+    load: Callable[[], Pointer],
+    free: Callable[[Pointer], object],
+    params: Pointer,
+    report: Report | None,
+) -> Pointer:
+    """An exception in `report` cannot cross C. It is parked, the load stops, and then it is raised."""
+    raised: list[BaseException] = []
+    if report is not None:
+        params.progress_callback = _kept_alive = ffi.callback(
+            "llama_progress_callback",
+            lambda fraction, _: (report(fraction), True)[1],
+            error=False,
+            onerror=lambda kind, error, traceback: raised.append(error),
+        )
+    with engine.explained():
+        pointer = load()
+    if raised:
+        free(pointer)
+        raise raised.pop()
+    return pointer

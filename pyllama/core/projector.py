@@ -10,11 +10,12 @@ from typing import NamedTuple
 from pyllama import _checks
 from pyllama._progress import Progress, Report, reporting
 from pyllama.capi import ffi, lib
-from pyllama.core import engine, threads
+from pyllama.core import engine, file_trial, threads
 from pyllama.core.batch import require_embeddings_input
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
 from pyllama.core.header import Header
+from pyllama.core.loading import with_progress
 from pyllama.core.media import Audio, Image, Media
 from pyllama.core.model import ModelFile
 from pyllama.errors import (
@@ -86,9 +87,11 @@ class Projector(Resource):
         settings: Settings,
         progress: Progress = False,
     ) -> None:
-        if Header.read(path).architecture != "clip":
+        if (header := Header.read(path)).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
         require_embeddings_input(model)
+        if model._loader.tries_files:
+            file_trial.require_passed("projector", path, header)
         params = lib.mtmd_context_params_default()
         params.use_gpu = settings.gpu and any(device.kind != "cpu" for device in model.devices)
         params.image_min_tokens = settings.image_min_tokens or -1
@@ -177,19 +180,9 @@ class Projector(Resource):
 
 
 def _load(model: ModelFile, path: Path, params: Pointer, report: Report | None) -> Pointer:
-    raised: list[BaseException] = []  # an exception cannot cross C, so it stops the load and waits
-    if report is not None:
-        params.progress_callback = _kept_alive = ffi.callback(
-            "mtmd_progress_callback",
-            lambda fraction, _: (report(fraction), True)[1],
-            error=False,
-            onerror=lambda kind, error, traceback: raised.append(error),
-        )
-    with engine.explained():
-        pointer = lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
-        if raised:
-            lib.mtmd_free(pointer)
-            raise raised.pop()
-        if not pointer:
-            raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
+    def load() -> Pointer:
+        return lib.mtmd_init_from_file(os.fsencode(path), model.handle, params)
+
+    if not (pointer := with_progress(load, lib.mtmd_free, params, report)):
+        raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
     return pointer

@@ -104,7 +104,6 @@ def _skip(data: bytes, offset: int, value_type: int, count: int = 1) -> int:
 # Files
 
 _FILE_HEADER = struct.Struct("<4sIQQ")  # magic, version, number of tensors, number of fields
-_ALIGNMENT = 32
 
 
 def read_fields(path: Path) -> dict[str, Encoded]:
@@ -138,7 +137,29 @@ def write_shards(
     return paths[0]
 
 
-def write(path: Path, fields: dict[str, Any], tensors: dict[str, np.ndarray]) -> Path:
+@dataclass(frozen=True)
+class Blocks:
+    """A tensor of any type, as its bytes."""
+
+    type: int
+    shape: tuple[int, ...]
+    data: bytes | memoryview
+
+
+def blocks(tensor: np.ndarray | Blocks) -> Blocks:
+    if isinstance(tensor, Blocks):
+        return tensor
+    tensor_type = GGMLQuantizationType[f"F{8 * tensor.itemsize}"]
+    return Blocks(tensor_type, tensor.shape, tensor.reshape(-1).view(np.uint8).data)
+
+
+def write(
+    path: Path,
+    fields: dict[str, Any],
+    tensors: dict[str, np.ndarray | Blocks],
+    alignment: int = 32,
+) -> Path:
+    tensors = {name: blocks(tensor) for name, tensor in tensors.items()}
     encoded = {key: encode(value) for key, value in fields.items() if value is not None}
     with path.open("wb") as file:
         file.write(_FILE_HEADER.pack(b"GGUF", 3, len(tensors), len(encoded)))
@@ -147,15 +168,14 @@ def write(path: Path, fields: dict[str, Any], tensors: dict[str, np.ndarray]) ->
         offset = 0
         for name, tensor in tensors.items():
             file.write(_tensor_header(name, tensor, offset))
-            offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        file.write(bytes(-file.tell() % _ALIGNMENT))
+            offset += len(tensor.data) + -len(tensor.data) % alignment
+        file.write(bytes(-file.tell() % alignment))
         for tensor in tensors.values():
             file.write(tensor.data)
-            file.write(bytes(-tensor.nbytes % _ALIGNMENT))
+            file.write(bytes(-len(tensor.data) % alignment))
     return path
 
 
-def _tensor_header(name: str, tensor: np.ndarray, offset: int) -> bytes:
-    shape = struct.pack(f"<I{tensor.ndim}Q", tensor.ndim, *reversed(tensor.shape))
-    tensor_type = GGMLQuantizationType[f"F{8 * tensor.itemsize}"]
-    return _string(name) + shape + struct.pack("<IQ", tensor_type, offset)
+def _tensor_header(name: str, tensor: Blocks, offset: int) -> bytes:
+    shape = struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *reversed(tensor.shape))
+    return _string(name) + shape + struct.pack("<IQ", tensor.type, offset)
