@@ -18,6 +18,15 @@ include(cmake/engine.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 set(Python_SOABI ${SKBUILD_SOABI})  # the target's, when cross-compiling
 set(CMAKE_INSTALL_RPATH ${ORIGIN}/lib)
+if(WIN32)
+  add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN)  # or min, max and small are macros
+endif()
 add_subdirectory(capi)
 add_subdirectory(native)
 add_subdirectory(child)
+
+if(PYLLAMA_OWN_FLAGS)  # for checks that are wanted of our files, and not of upstream's
+  file(GLOB own_sources */*.cpp)
+  set_source_files_properties(${own_sources} TARGET_DIRECTORY ggml-base llama _cffi _native pyllama-child
+    PROPERTIES COMPILE_FLAGS "${PYLLAMA_OWN_FLAGS}")
+endif()

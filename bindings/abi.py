@@ -23,7 +23,7 @@ def measure(api: Api, tree: Path) -> Manifest:
     manifest |= {f"deprecated {name}": hint for name, hint in api.deprecations.items()}
     manifest |= {f"typedef {name}": _type_of(node) for name, node in api.typedefs.items()}
     with tempfile.TemporaryDirectory() as scratch:
-        probe = Path(scratch, "probe")
+        probe = Path(scratch, "probe.exe")  # Windows needs the suffix, and others do not mind
         flags = [*headers.include_flags(tree), "-w", "-x", "c", "-"]
         compiler.run([*compiler.c_compiler(), *flags, "-o", probe], _probe_source(api))
         for line in compiler.run([probe]).splitlines():

@@ -29,7 +29,9 @@ def get_requires_for_build_sdist(config_settings: Settings | None = None) -> lis
 def prepare_metadata_for_build_wheel(
     metadata_directory: str, config_settings: Settings | None = None
 ) -> str:
-    return scikit_build.prepare_metadata_for_build_wheel(metadata_directory, _theirs(config_settings))
+    return scikit_build.prepare_metadata_for_build_wheel(
+        metadata_directory, _theirs(config_settings)
+    )
 
 
 prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
@@ -64,6 +66,7 @@ def _in_workspace(settings: Settings) -> Iterator[Settings]:
     # CMake must use the compilers that the workspace is keyed by, not Python's own.
     os.environ["CXX"] = " ".join(compiler.cxx_compiler())
     os.environ["CC"] = " ".join(compiler.c_compiler())
+    os.environ.setdefault("CMAKE_GENERATOR", "Ninja")  # Visual Studio's would ignore those two
     # ninja's default of two more jobs than cores only costs memory.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))
     backends, settings = _backends(settings), _theirs(settings)

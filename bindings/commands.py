@@ -8,7 +8,17 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bindings import ROOT, BuildError, abi, environment, generate, headers, plugins, vendor, workspace
+from bindings import (
+    ROOT,
+    BuildError,
+    abi,
+    environment,
+    generate,
+    headers,
+    plugins,
+    vendor,
+    workspace,
+)
 from bindings.pin import PIN_FILE, Pin
 
 
@@ -61,14 +71,16 @@ def build_wheel() -> None:
     """An sdist, and a wheel that needs no library but the system's."""
     environment.install_group("wheel")
     with tempfile.TemporaryDirectory() as scratch:
-        build = ["pyproject-build", "--no-isolation"]
-        _require(*build, "--sdist", "--outdir=dist")
-        _require(*build, "--wheel", f"--outdir={scratch}", "-Ccmake.define.PYLLAMA_CPU=all")
-        wheel = next(Path(scratch).glob("*.whl"))
+        # The wheel is built from the sdist, so a file that the sdist lacks is noticed.
+        variants = "-Ccmake.define.PYLLAMA_CPU=all"
+        _require("pyproject-build", "--no-isolation", f"--outdir={scratch}", variants)
         if sys.platform == "linux":
-            _require("auditwheel", "repair", "--wheel-dir=dist", str(wheel))
-        else:
-            shutil.copy(wheel, ROOT / "dist")
+            [wheel] = Path(scratch).glob("*.whl")
+            _require("auditwheel", "repair", f"--wheel-dir={scratch}", str(wheel))
+            wheel.unlink()
+        (ROOT / "dist").mkdir(exist_ok=True)
+        for file in Path(scratch).iterdir():
+            shutil.copy(file, ROOT / "dist")
 
 
 def _require(*command: str) -> None:

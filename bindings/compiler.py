@@ -12,6 +12,7 @@ from bindings import BuildError
 _INSTALL = {
     "Linux": "install g++ or clang (on Debian and Ubuntu: apt install g++)",
     "Darwin": "run xcode-select --install",
+    "Windows": "install LLVM's clang and Visual Studio's C++ build tools",
 }
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CMAKE_ARGS", "ARCHFLAGS")
 
@@ -25,7 +26,11 @@ def cxx_compiler() -> list[str]:
 
 
 def _find(variable: str, language: str, names: tuple[str, ...]) -> list[str]:
-    chosen = shlex.split(os.environ.get(variable, ""))
+    setting = os.environ.get(variable, "")
+    # As CMake reads it: a whole path, which may hold spaces and backslashes, or else a command.
+    chosen = [setting] if shutil.which(setting) else shlex.split(setting)
+    if platform.system() == "Windows":
+        names = names[-1:]  # only clang has both GCC's flags and the ABI of Python's own compiler
     for command in [chosen] if chosen else [[name] for name in names]:
         if shutil.which(command[0]):
             return command

@@ -8,7 +8,9 @@
 #include <ctime>
 #include <stdexcept>
 
-#include "llama.h"
+#ifdef _WIN32
+#include <windows.h>
+#endif
 
 namespace {
 
@@ -21,9 +23,15 @@ struct Watch {
 thread_local Watch watch;
 
 double thread_seconds() {
+#ifdef _WIN32
+    FILETIME unused, user;
+    GetThreadTimes(GetCurrentThread(), &unused, &unused, &unused, &user);
+    return (user.dwHighDateTime * 0x1p32 + user.dwLowDateTime) * 1e-7;
+#else
     timespec now;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
     return now.tv_sec + now.tv_nsec * 1e-9;
+#endif
 }
 
 // Without a hook, ggml starts a debugger on the dying process.

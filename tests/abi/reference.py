@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import dwarf
-from .toolchain import HEADERS, INCLUDES, build, preprocess, run
+from .toolchain import HEADERS, INCLUDES, build, preprocess, run_program
 
 # For each declaration, such as "struct llama_batch", its facts, such as "size": "56".
 Declarations = dict[str, dict[str, str]]
@@ -48,7 +48,7 @@ def read(headers: Path, scratch: Path) -> Reference:
     questions = [*_read_types(headers, scratch, reference), *_read_macros(headers, reference)]
     calls = "".join(f'SHOW("{name}\\t{fact}", {value});\n' for name, fact, value in questions)
     source = f"{INCLUDES}{_PROGRAM}int main(void) {{\n{calls}}}\n"
-    for line in run(build(scratch / "measure", source, f"-I{headers}")).splitlines():
+    for line in run_program(build(scratch / "measure", source, f"-I{headers}")).splitlines():
         declaration, fact, value = line.split("\t")
         reference.declarations[declaration][fact] = value
     return reference

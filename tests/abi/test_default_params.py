@@ -8,7 +8,7 @@ import pytest
 from pyllama.capi import ffi, lib
 
 from . import binding
-from .toolchain import INCLUDES, WITH_ENGINE, build, run
+from .toolchain import INCLUDES, WITH_ENGINE, build, run_program
 
 ALL_DEFAULTS = {
     name: function
@@ -66,7 +66,7 @@ def test_defaults_equal_a_c_programs(name, program):
     result = getattr(lib, name)(*[ARGUMENT] * len(function.args))
 
     in_python = map(as_shown, binding.scalar_values(result, function.result))
-    in_c = map(json.loads, run(program, name).splitlines())
+    in_c = map(json.loads, run_program(program, name).splitlines())
 
     assert dict(zip(paths, in_python, strict=True)) == dict(zip(paths, in_c, strict=True))
 

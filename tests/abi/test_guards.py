@@ -15,7 +15,7 @@ extern "C" {
 int PyGILState_Check();
 int armed;
 static long call(const char *name) {
-    if (!armed) return 0;
+    if (!armed) return 1;  // the import asks for a CPU device
     throw std::runtime_error(name + std::string(PyGILState_Check() ? " held" : " released"));
 }
 %s

@@ -51,6 +51,11 @@ def build(output: Path, source: str, *flags, language: str = "c") -> Path:
     return output
 
 
+def run_program(program: Path, *arguments) -> str:
+    """EMULATOR names what starts one that was built for another processor."""
+    return run(*shlex.split(os.environ.get("EMULATOR", "")), program, *arguments)
+
+
 def run_python(script: str, *arguments, folder: Path, options=(), env=None) -> str:
     """The output of a new interpreter, started in `folder` so that it sees no checkout."""
     command = [sys.executable, *options, "-c", textwrap.dedent(script), *arguments]

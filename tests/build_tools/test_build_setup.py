@@ -1,11 +1,12 @@
 """What a build needs before it compiles: a compiler, its tools and a workspace of its own."""
 
 import dataclasses
+import platform
 import shlex
 
 import pytest
 
-from bindings import ROOT, compiler, workspace
+from bindings import ROOT, BuildError, compiler, workspace
 from bindings.pin import Pin, tomllib
 
 
@@ -41,11 +42,46 @@ def test_the_workspace_key_follows_the_pin_and_the_definitions():
         workspace.key(pin, {}),
         workspace.key(dataclasses.replace(pin, digest="0" * 64), {}),
         workspace.key(dataclasses.replace(pin, commit="0" * 40), {}),
-        workspace.key(pin, {"PYLLAMA_CPU": "all"}),
+        workspace.key(pin, {"CMAKE_SYSTEM_NAME": "Linux"}),
         workspace.key(pin, {"GGML_VULKAN": "ON"}),
         workspace.key(pin, {"GGML_VULKAN": "OFF"}),
     }
     assert len(keys) == 6
+
+
+def test_a_wheel_shares_the_native_workspace():
+    pin = Pin.read()
+
+    assert workspace.key(pin, {"PYLLAMA_CPU": "all"}) == workspace.key(pin, {})
+
+
+def test_a_cross_compiler_is_not_asked_about_this_processor(monkeypatch):
+    monkeypatch.setattr(compiler, "native_flag", lambda: "-march=unknown-to-the-compiler")
+
+    assert workspace.key(Pin.read(), {"CMAKE_SYSTEM_NAME": "Linux"})
+    with pytest.raises(BuildError, match="unknown-to-the-compiler"):
+        workspace.key(Pin.read(), {})
+
+
+def test_a_compiler_may_have_a_space_in_its_path(tmp_path, monkeypatch):
+    program = tmp_path / "Program Files" / "clang.exe"
+    program.parent.mkdir()
+    program.touch(0o755)
+    monkeypatch.setenv("CC", str(program))
+
+    assert compiler.c_compiler() == [str(program)]
+
+
+def test_windows_builds_only_with_clang(tmp_path, monkeypatch):
+    (tmp_path / "g++").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+
+    with pytest.raises(BuildError, match="install LLVM's clang"):
+        compiler.cxx_compiler()
+    (tmp_path / "clang++").touch(0o755)
+    assert compiler.cxx_compiler() == ["clang++"]
 
 
 def test_the_workspace_key_ignores_the_order_of_definitions():
