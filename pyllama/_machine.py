@@ -6,12 +6,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
-# The files of a limit and the line of memory.stat for what cannot be given back, in cgroup v2 and v1.
-_MEMORY_FILES = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
+# Each limit's file and that of the use which counts against it, in cgroup v2 and then v1.
+_MEMORY_FILES = {
+    "memory.max": "memory.current",
+    "memory.high": "memory.current",
+    "memory.limit_in_bytes": "memory.usage_in_bytes",
+}
+# The lines of memory.stat for what the system takes back when it needs to.
+_CACHES = ("active_file", "inactive_file", "slab_reclaimable")
 
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def permitted_cpus() -> set[int]:
+    """Those that a thread may ask for, which are more than this one's if it has been pinned."""
+    every = set(range(os.cpu_count() or 1))
+    if not hasattr(os, "sched_setaffinity"):
+        return every
+    before = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, every | before)
+        return os.sched_getaffinity(0)
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def busy_cpus() -> int:
@@ -42,11 +61,17 @@ def _cpu_quotas() -> Iterator[int]:
 
 def _memory_left() -> Iterator[int]:
     for group in _groups("memory"):
-        for file, used in _MEMORY_FILES.items():
-            if (limit := "".join(_words(group / file))).isdigit():
-                words = _words(group / "memory.stat")
-                counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-                yield max(int(limit) - counts.get(used, 0) - counts.get("shmem", 0), 0)
+        for limit_file, use_file in _MEMORY_FILES.items():
+            match _words(group / limit_file) + _words(group / use_file):
+                case [limit, used] if limit.isdigit():
+                    yield max(int(limit) - int(used) + _cached(group), 0)
+
+
+def _cached(group: Path) -> int:
+    words = _words(group / "memory.stat")
+    counts = dict(zip(words[::2], words[1::2], strict=False))
+    # In v1, only the totals include the groups below.
+    return sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in _CACHES)
 
 
 def _groups(controller: str) -> Iterator[Path]:

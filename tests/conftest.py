@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from hypothesis import settings
@@ -9,6 +10,13 @@ import pyllama as pl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A GPU without its plugin must fail no test, here or in a child whose stderr is checked."""
+    idle_gpu = "ignore:running on the CPU:RuntimeWarning"
+    config.addinivalue_line("filterwarnings", idle_gpu)
+    os.environ["PYTHONWARNINGS"] = idle_gpu
 
 
 @functools.cache

@@ -5,19 +5,24 @@ from pathlib import Path
 from PyInstaller.utils.hooks import collect_submodules
 
 import pyllama
-from pyllama.capi import LIBRARY_DIR
+from pyllama.capi import LIBRARY_DIR, _cffi, _native
 
 # These bring large dependencies, so they come only if the program imports them.
-_ON_DEMAND = ("pyllama._pyinstaller", "pyllama.__main__", "pyllama.cli", "pyllama.server", "pyllama.ray")
+_ON_DEMAND = tuple(
+    f"pyllama.{name}" for name in ("_pyinstaller", "__main__", "cli", "server", "ray")
+)
 
 hiddenimports = [
     "_cffi_backend",
-    "pyllama.capi._cffi",
-    "pyllama.capi._native",
     *collect_submodules("pyllama", lambda name: not name.startswith(_ON_DEMAND)),
 ]
-binaries = [(str(file), "pyllama/capi/lib") for file in LIBRARY_DIR.iterdir()]
+binaries = [
+    # By path, because an editable install keeps them apart from the package's source.
+    *((module.__file__, "pyllama/capi") for module in (_cffi, _native)),
+    *((str(file), "pyllama/capi/lib") for file in LIBRARY_DIR.iterdir()),
+]
 datas = [
     (str(Path(pyllama.__file__).with_suffix(".pyi")), "pyllama"),
     (str(LIBRARY_DIR.with_name("stamp.txt")), "pyllama/capi"),
+    (str(LIBRARY_DIR.with_name("licenses")), "pyllama/capi/licenses"),
 ]

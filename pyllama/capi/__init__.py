@@ -4,7 +4,6 @@ Every call releases the GIL, and a C++ exception is raised as `pyllama.EngineErr
 checked: an argument that would abort a C program aborts this one.
 """
 
-import os
 from pathlib import Path
 
 from pyllama.capi import _libraries, _log  # noqa: F401  the compiled module calls _log
@@ -19,7 +18,3 @@ INCLUDE_DIR: Path = _FOLDER / "include"
 """The headers that `lib` was generated from."""
 LIBRARY_DIR: Path = _FOLDER / "lib"
 """The engine's libraries and its CPU plugins."""
-
-# With no plugin registered, llama_backend_init would search the current folder for one.
-lib.ggml_backend_load_all_from_path(os.fsencode(LIBRARY_DIR))
-lib.llama_backend_init()

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 _MODULE = "pyllama.capi._cffi"
 _LIBRARIES = ("ggml-base", "ggml", "llama", "mtmd")  # each needs the ones before it
@@ -17,7 +18,7 @@ _FILE_NAME = {"win32": "pyllama-{}.dll", "darwin": "libpyllama-{}.dylib"}.get(
 
 
 def load() -> Path:
-    """Load the libraries and the generated module, and return the folder that holds them."""
+    """Load the libraries, the generated module and the CPU plugin. Returns their folder."""
     spec = importlib.util.find_spec(_MODULE)
     if spec is None or spec.origin is None:
         raise ImportError(
@@ -27,13 +28,27 @@ def load() -> Path:
         )
     folder = Path(spec.origin).parent
     expected = (folder / "stamp.txt").read_text(encoding="utf-8")
-    with _no_terminate_handler():
+    # On loading, ggml takes over the whole process's std::terminate unless this is set.
+    with _variable("GGML_NO_BACKTRACE", "1"):
         for name in _LIBRARIES:
             path = folder / "lib" / _FILE_NAME.format(name)
             _require(spec.origin, expected, path, _stamp_of(path, name))
     module = importlib.import_module(_MODULE)
     _require(spec.origin, module.ffi.string(module.lib._PYLLAMA_STAMP).decode(), path, expected)
+    _start(module.lib, folder / "lib")
     return folder
+
+
+def _start(lib: Any, folder: Path) -> None:
+    with _variable("GGML_BACKEND_PATH", None):  # it names a plugin of some other build
+        lib.ggml_backend_load_all_from_path(os.fsencode(folder))
+    # With no plugin registered, llama_backend_init would search the current folder for one.
+    if not lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU):
+        raise ImportError(
+            f"{folder} has no CPU plugin that loads on this processor. Reinstall pyllama, "
+            "and do not copy a build from source to another machine."
+        )
+    lib.llama_backend_init()
 
 
 def _stamp_of(path: Path, name: str) -> str:
@@ -56,12 +71,16 @@ def _require(module: str, expected: str, library: Path, found: str) -> None:
 
 
 @contextmanager
-def _no_terminate_handler() -> Iterator[None]:
-    """On loading, ggml takes over the whole process's std::terminate unless this is set."""
-    was_set = "GGML_NO_BACKTRACE" in os.environ
-    os.environ.setdefault("GGML_NO_BACKTRACE", "1")
+def _variable(name: str, value: str | None) -> Iterator[None]:
+    def put(text: str | None) -> None:
+        if text is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = text
+
+    before = os.environ.get(name)
+    put(value)
     try:
         yield
     finally:
-        if not was_set:
-            del os.environ["GGML_NO_BACKTRACE"]
+        put(before)

@@ -57,6 +57,13 @@ def build(model: Header, n_seq: int, pool: int, settings: Mapping[str, Any]) -> 
     return params
 
 
+def computes_on_cpu(model: ModelFile, params: Pointer) -> bool:
+    """Beyond looking up tokens. Experts and attention may stay here when their layers have left."""
+    kept = model._loader.placement.params.tensor_buft_overrides
+    is_all_away = model.gpu_layers > model.n_layer and params.offload_kqv
+    return not is_all_away or bool(kept and kept[0].pattern)
+
+
 def layout(params: Pointer) -> str:
     """The parameters that decide what the memory holds for given tokens."""
     names = (name for name in dir(params) if name.startswith(_SHAPES_MEMORY))

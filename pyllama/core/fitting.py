@@ -1,71 +1,142 @@
-"""Sizes a context for the memory that is free."""
+"""Sizes contexts for the memory that is free."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+from pyllama import _checks
 from pyllama.capi import lib
 from pyllama.core import context_params, footprint, room
 from pyllama.core.engine import Pointer
 from pyllama.core.footprint import HOST
 from pyllama.core.model import ModelFile
+from pyllama.core.options import ContextOptions
 
+Sizes = Mapping[str, int]
+"""Values for `n_ctx`, `cache_tokens` and perhaps `n_ubatch`."""
+
+_SIZES = ("n_ctx", "n_seq", "cache_tokens")
 _SHORTEST_DEFAULT = 512
 _HEADROOM = 0.9  # a default leaves some memory to the program itself
+_ADVICE = "Lower n_ctx, cache_tokens or n_ubatch, or set cache_type='q8_0'."
+
+
+class Plan(NamedTuple):
+    """A context that has not been made yet."""
+
+    model: ModelFile
+    n_seq: int
+    cache_tokens: int
+    settings: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, model: ModelFile, keywords: Mapping[str, Any]) -> "Plan":
+        """From keywords as `Context` takes them, with all of its sizes."""
+        settings = {name: value for name, value in keywords.items() if name not in _SIZES}
+        checked = _checks.checked(settings, ContextOptions)
+        return cls(model, keywords["n_seq"], keywords["cache_tokens"], checked)
+
+    def params(self) -> Pointer:
+        quiet = {**self.settings, "threads": 1, "threads_batch": 1}  # the context will warn of them
+        return context_params.build(self.model._header, self.n_seq, self.cache_tokens, quiet)
 
 
 def sizes(
-    model: ModelFile,
-    n_ctx: int | None,
-    n_seq: int,
-    pool: int | None,
-    settings: Mapping[str, Any],
-    *,
-    full_sequences: int | None = None,
+    model: ModelFile, n_ctx: int | None, n_seq: int, pool: int | None, settings: Mapping[str, Any]
 ) -> tuple[int, int]:
-    """`n_ctx` and `cache_tokens`. By default the pool holds `full_sequences` of the longest kind.
+    """`n_ctx` and `cache_tokens` for one context."""
+    choices = ladder(model, n_ctx, n_seq, pool)
+    chosen = choose(choices, lambda each: [Plan(model, n_seq, each["cache_tokens"], settings)])
+    return chosen["n_ctx"], chosen["cache_tokens"]
 
-    Those that were not given are halved until they fit: first the pool, and then both.
-    """
-    length, _, wanted = context_params.sizes(model, n_ctx, full_sequences or n_seq, pool)
-    if pool is not None or model._settings.get("vocab_only"):
-        return length, wanted
-    least = length if n_ctx is not None else min(length, _SHORTEST_DEFAULT)
-    settings = {**settings, "threads": 1, "threads_batch": 1}  # a warning about those comes later
-    params = context_params.build(model._header, n_seq, wanted, settings)
-    free = {device: int(size * _HEADROOM) for device, size in room.free_on(model._loader.placement.gpus).items()}
-    # Mapped weights count as free, but every step would read them from disk again.
-    if model._loader.maps_weights and not model.gpu_layers and model.weight_bytes < free[HOST]:
-        free[HOST] -= model.weight_bytes
-    if wanted == least or _plainly_fits(model, params, free):
-        return length, wanted
 
-    size = wanted
-    with model._loader.shell() as shell:
-        while size > least and room.short_of(footprint.measure(shell, params).context, free):
-            size = max(size // 2, length if size > length else least)
-            params = context_params.build(model._header, n_seq, size, settings)
-    if size < wanted:
-        message = f"memory is short, so n_ctx is {min(length, size)} and cache_tokens is {size}"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    return min(length, size), size
+def text_length(model: ModelFile, n_ctx: int | None, settings: Mapping[str, Any]) -> int:
+    """`n_ctx` for a context that reads each text in one micro-batch."""
+
+    def plans(each: Sizes) -> list[Plan]:
+        at_once = dict.fromkeys(["cache_tokens", "n_batch", "n_ubatch"], each["n_ctx"])
+        return [Plan.of(model, {**settings, **at_once, "n_seq": 1})]
+
+    lengths = [{"n_ctx": each["n_ctx"]} for each in ladder(model, n_ctx, 1, None)]
+    return choose(lengths, plans)["n_ctx"]
+
+
+def ladder(model: ModelFile, n_ctx: int | None, n_seq: int, pool: int | None) -> list[Sizes]:
+    """From the largest down. Those that were not given are halved: first the pool, then both."""
+    length, _, size = context_params.sizes(model, n_ctx, n_seq, pool)
+    pools = [size]
+    if pool is None:
+        for least in (length, length if n_ctx else _SHORTEST_DEFAULT):
+            while pools[-1] > least:
+                pools.append(max(pools[-1] // 2, least))
+    return [{"n_ctx": min(length, size), "cache_tokens": size} for size in pools]
+
+
+def choose(choices: Sequence[Sizes], plans: Callable[[Sizes], Sequence[Plan]]) -> Sizes:
+    """The first whose contexts fit with room to spare, or else the one that needs the least."""
+    wanted = plans(choices[0])
+    models = [plan.model for plan in wanted]
+    if len(choices) == 1 or any(model._settings.get("vocab_only") for model in models):
+        return choices[0]
+    free = room.free_on(gpu for model in models for gpu in model._loader.placement.gpus)
+    at_most = sum(plan.model.weight_bytes + _at_most(plan.model, plan.params()) for plan in wanted)
+    if at_most <= _HEADROOM * min(free.values()):
+        return choices[0]
+
+    tried: list[tuple[Sizes, Counter[str]]] = []
+    with ExitStack() as stack:
+        shells = [stack.enter_context(model._loader.shell()) for model in models]
+        for choice in choices:
+            needed, mapped = _measure(shells, plans(choice))
+            tried.append((choice, needed))
+            if not room.short_of(needed, _budget(free, mapped)):
+                break
+    chosen, needed = min(tried, key=lambda each: each[1].total())
+    room.require(f"a context with {_spelled(chosen)}", needed, free, _ADVICE)
+    if chosen is not choices[0]:
+        warnings.warn(f"memory is short: using {_spelled(chosen)}", RuntimeWarning, stacklevel=4)
+    return chosen
 
 
 def require_room(model: ModelFile, params: Pointer) -> None:
     free = room.free_on(model._loader.placement.gpus)
-    if not _plainly_fits(model, params, free):
+    if _at_most(model, params) > min(free.values()):
         with model._loader.shell() as shell:
             needed = footprint.measure(shell, params).context
-        advice = "Lower n_ctx, cache_tokens or n_ubatch, or set cache_type='q8_0'."
-        room.require(f"a context of {params.n_ctx:,} tokens", needed, free, advice)
+        room.require(f"a context of {params.n_ctx:,} tokens", needed, free, _ADVICE)
 
 
-def _plainly_fits(model: ModelFile, params: Pointer, free: Mapping[str, int]) -> bool:
-    """By a generous estimate. Measuring loads the vocabulary again, which is worth skipping."""
+def _measure(shells: Sequence[Pointer], plans: Sequence[Plan]) -> tuple[Counter[str], int]:
+    """What the contexts need on each device, and the bytes of weights that stay in their files."""
+    needed: Counter[str] = Counter()
+    mapped = 0
+    for shell, plan in zip(shells, plans, strict=True):
+        needs = footprint.measure(shell, plan.params())
+        needed += needs.context
+        mapped += needs.mapped[HOST] if plan.model._loader.maps_weights else 0
+    return needed, mapped
+
+
+def _budget(free: Mapping[str, int], mapped: int) -> dict[str, int]:
+    """Mapped weights count as free memory, but to take theirs would make each step read the disk."""
+    budget = {device: int(size * _HEADROOM) for device, size in free.items()}
+    if mapped < budget[HOST]:
+        budget[HOST] -= mapped
+    return budget
+
+
+def _at_most(model: ModelFile, params: Pointer) -> int:
+    """A context's bytes, generously. Measuring loads the vocabulary again, which is worth skipping."""
     with model._handle.lock:
         heads = max(lib.llama_model_n_head(model.handle), 1)
-    width = max(model.n_embd, 128 * heads)
+    width = max(model.n_embd, 256 * heads)
     # A recurrent state is as large as some hundreds of tokens.
-    cache = 2 * model.n_layer * width * (params.n_ctx + 256 * params.n_seq_max)
-    compute = params.n_ubatch * (heads * params.n_ctx + len(model.vocab) + 32 * width)
-    return bool(4 * (cache + compute) <= min(free.values()))
+    cache = 2 * model.n_layer * width * (params.n_ctx + 512 * params.n_seq_max)
+    compute = params.n_ubatch * (2 * (heads + 2) * params.n_ctx + 2 * len(model.vocab) + 64 * width)
+    return int(4 * (cache + compute))
+
+
+def _spelled(choice: Sizes) -> str:
+    return ", ".join(f"{name}={value}" for name, value in choice.items())

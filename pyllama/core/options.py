@@ -1,13 +1,23 @@
 """The engine's parameters as keywords: each one's type, its check, and the C fields that it sets."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
-from pyllama._checks import INT32_MAX, Choice, Integer, Number, boolean, integer, invalid, items, texts
+from pyllama import _machine
+from pyllama._checks import (
+    INT32_MAX,
+    Choice,
+    Integer,
+    Number,
+    boolean,
+    integer,
+    invalid,
+    items,
+    texts,
+)
 from pyllama.capi import lib
-from pyllama.core.rpc import endpoints
 from pyllama.core.header import MAX_LAYERS
+from pyllama.core.rpc import endpoints
 
 MAX_BATCH = 2**20
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
@@ -35,9 +45,11 @@ def _shares(name: str, value: Any) -> tuple[float, ...]:
 
 
 def _cpus(name: str, value: Any) -> tuple[int, ...]:
-    last = min(os.cpu_count() or 1, lib.GGML_MAX_N_THREADS) - 1
+    last = lib.GGML_MAX_N_THREADS - 1
     if not (cpus := {integer(f"each of {name}", cpu, 0, last) for cpu in items(name, value)}):
         raise invalid(name, "a list of at least one CPU's index", value)
+    if not cpus <= (permitted := _machine.permitted_cpus()):
+        raise invalid(name, f"among the CPUs that this process may use, {sorted(permitted)}", value)
     return tuple(sorted(cpus))
 
 

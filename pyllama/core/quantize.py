@@ -43,7 +43,9 @@ def run(source: Path, target: Path, kind: str, report: Report) -> None:
 
     # Q8_0 is close enough to the original. From fewer bits, the errors would add up.
     numbers = (_FILE_TYPES[kind], threads.count(None), int(kind_of(header) == "Q8_0"))
-    ending = trials.run(["quantize", source, target, *map(str, numbers)], seconds=None, on_line=follow)
+    ending = trials.run(
+        ["quantize", source, target, *map(str, numbers)], seconds=None, on_line=follow
+    )
     if ending.status:
         raise ModelError(f"cannot quantize {source.name} to {kind}: {_reason(ending)}")
     if done < total:

@@ -39,28 +39,29 @@ class Pool:
         self._on_cpu = on_cpu
         self._cpus = settings.get("cpus", ())
         self._pinned = settings.get("pin_threads", False)
-        self._size = 0
-        # The engine touches an outgrown pool at its next step, so all are kept to the end.
-        self._pools: list[Pointer] = []
+        self._busy_cpus = _machine.busy_cpus()  # now, since `resize` may run on a pinned thread
+        # One for each size, since spare threads spin too. The engine puts the last one to sleep at
+        # its next step, so all are kept to the end.
+        self._pools: dict[int, Pointer] = {}
 
     def allowed(self, requested: int) -> int:
         return count(requested, self._cpus)
 
     def resize(self, threads: int, threads_batch: int) -> None:
-        if (most := max(threads, threads_batch)) > self._size:
-            self._pools.append(self._new(most))
-            self._size = most
-            lib.llama_attach_threadpool(self._context, self._pools[-1], self._pools[-1])
+        if (size := max(threads, threads_batch)) not in self._pools:
+            self._pools[size] = self._new(size)
+        pool = self._pools[size]
+        lib.llama_attach_threadpool(self._context, pool, pool)
         lib.llama_set_n_threads(self._context, threads, threads_batch)
         self.threads = threads
         if self._on_cpu:  # see bindings/native/turns.h
-            addresses = engine.address(self._context), engine.address(self._pools[-1])
-            _native.take_seat(*addresses, most, _machine.busy_cpus())
+            addresses = engine.address(self._context), engine.address(pool)
+            _native.take_seat(*addresses, size, self._busy_cpus)
 
     def free_with_context(self, context: Pointer) -> None:
         _native.leave_seat(engine.address(context))
         lib.llama_free(context)
-        for pool in self._pools:
+        for pool in self._pools.values():
             _cpu_function("ggml_threadpool_free", "void(*)(ggml_threadpool_t)")(pool)
 
     def _new(self, size: int) -> Pointer:

@@ -1,17 +1,26 @@
-"""Running a conversion in another process, where it can abort or be stopped without harm."""
+"""Starts upstream's converter in another Python process."""
 
 import logging
-import os
-import subprocess
 import sys
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+from pyllama import _child
+from pyllama.errors import ModelError
 
 logger = logging.getLogger("pyllama.conversion")
 logger.addHandler(logging.NullHandler())
 
 _MAIN = Path(__file__).with_name("child_main.py")
+
+
+def require_python(subject: str) -> None:
+    """A frozen program's executable is the program itself, which would start a second time."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise ModelError(
+            f"{subject} has to go through llama.cpp's converter, which a frozen program cannot "
+            "run. Convert it beforehand with `pyllama convert`, or use a GGUF version of this model"
+        )
 
 
 def run(
@@ -20,30 +29,18 @@ def run(
     on_line: Callable[[str], None],
     environment: Mapping[str, str],
 ) -> list[str]:
-    """Run one of child_main's jobs in `folder`. If it fails, give the last lines that it wrote."""
-    last: deque[str] = deque(maxlen=40)
-    with subprocess.Popen(
-        [sys.executable, _MAIN, str(os.getpid()), *job],
-        cwd=folder,
-        env={**os.environ, "PYTHONUTF8": "1", **environment},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as child:
-        try:
-            for line in filter(None, map(str.strip, child.stdout or ())):
-                logger.debug("%s", line)
-                last.append(line)
-                on_line(line)
-            status = child.wait()
-        finally:
-            child.kill()
-    if status < 0 or (status and not last):
-        ending = f"signal {-status}" if status < 0 else f"status {status}"
-        return [
-            *last,
-            f"its process ended with {ending}" + (f", after: {last[-1]}" if last else ""),
-        ]
-    return list(last) if status else []
+    """Run child_main in `folder`. If it fails, give the last lines that it wrote."""
+
+    def follow(line: str) -> None:
+        logger.debug("%s", line)
+        on_line(line)
+
+    ending = _child.run(
+        [sys.executable, _MAIN, *job],
+        on_line=follow,
+        folder=folder,
+        environment={"PYTHONUTF8": "1", **environment},
+    )
+    if ending.status < 0 or (ending.status and not ending.lines):
+        return [*ending.lines, str(ending)]
+    return list(ending.lines) if ending.status else []

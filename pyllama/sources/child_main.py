@@ -1,4 +1,4 @@
-"""The program that `child.run` starts: `python child_main.py PARENT_PID JOB ARGUMENTS...`."""
+"""The program that `child.run` starts: `python child_main.py convert FOLDER KEYS ARGUMENTS...`."""
 
 import importlib
 import json
@@ -7,13 +7,6 @@ import sys
 import threading
 from pathlib import Path
 from typing import Any
-
-
-def quantize(source: str, target: str, kind: str) -> None:
-    sys.path.append(str(Path(__file__).parents[2]))  # the parent may have added it by hand
-    from pyllama.core.quantize import quantize_aloud
-
-    sys.exit(quantize_aloud(Path(source), Path(target), kind))
 
 
 def convert(converter: str, extra_keys: str, *arguments: str) -> None:
@@ -34,22 +27,15 @@ def convert(converter: str, extra_keys: str, *arguments: str) -> None:
     program.main()
 
 
-def end_with(parent: int) -> None:
+def end_with_parent(pipe: int) -> None:
     """A killed parent cannot stop this process, which might write for another hour."""
-    import psutil
-
-    try:
-        psutil.Process(parent).wait()
-    finally:
-        os._exit(1)
+    os.read(pipe, 1)
+    os._exit(1)
 
 
 if __name__ == "__main__":
     # This folder's modules must not pass for top-level ones.
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
-    parent, job, *rest = sys.argv[1:]
-    threading.Thread(target=end_with, args=(int(parent),), daemon=True).start()
-    if job == "quantize":
-        quantize(*rest)
-    else:
-        convert(*rest)
+    threading.Thread(target=end_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a question gets its answer at once
+    convert(*sys.argv[2:])

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 from pyllama._progress import Progress, Report, reporting
-from pyllama.core import engine
+from pyllama.core import engine, quantize
 from pyllama.core.quantize import KINDS
-from pyllama.core import quantize
 from pyllama.errors import ModelError
-from pyllama.sources import architectures, cache, layout
+from pyllama.sources import architectures, cache, child, layout
 from pyllama.sources.origin import Origin
 from pyllama.sources.settings import Settings
 
@@ -70,6 +69,9 @@ class Conversion:
         checkpoint = Checkpoint(self._origin.fetch(self._descriptions, False), self._origin.label)
         if self._is_ours:
             return Importer(checkpoint)
+        child.require_python(
+            f"the projector of {checkpoint.label}" if self._projector else checkpoint.label
+        )
         return Converter(checkpoint, self._descriptions, self._projector)
 
     def _write(self, writer: Writer, progress: Progress, destination: Path) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pyllama import _checks
 from pyllama._progress import Progress, reporting
-from pyllama.core.quantize import KINDS
 from pyllama.core import quantize as quantizer
+from pyllama.core.quantize import KINDS
 from pyllama.errors import InvalidArgumentError, ModelError
 from pyllama.sources import atomic, layout, models
 from pyllama.sources.conversion import Conversion

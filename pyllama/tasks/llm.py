@@ -31,19 +31,18 @@ from pyllama.core.projector import Modalities, Settings
 from pyllama.errors import ClosedError, InvalidArgumentError
 from pyllama.runtime.channel import Channel
 from pyllama.runtime.jobs import Clearing, Job
-from pyllama.runtime.prefix_cache import Allowance
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
 from pyllama.sources.model import Model
-from pyllama.tasks import conversation_file, norms, prompt_files, scoring
+from pyllama.tasks import conversation_file, norms, prompt_files, scoring, setup
 from pyllama.tasks import defaults as request_defaults
 from pyllama.tasks.conversation import Conversation, Overflow, Schema
 from pyllama.tasks.defaults import DefaultAdapters
 from pyllama.tasks.many import run_many
 from pyllama.tasks.norms import Norm
 from pyllama.tasks.preparer import Options, Preparer
-from pyllama.tasks.results import Reply, Score, Value
-from pyllama.tasks.setup import Draft, LLMOptions, ProjectorSource, Setup, open_draft, open_model
+from pyllama.tasks.results import Logprob, Reply, Score, Value
+from pyllama.tasks.setup import Draft, LLMOptions, ProjectorSource, Setup
 from pyllama.tasks.status import Status, StatusStream, status_of
 from pyllama.tasks.stream import Stream
 from pyllama.tasks.transcript import Transcript
@@ -90,7 +89,7 @@ class LLM(Closeable):
         n_ctx: int | None = None,
         parallel: int = 4,
         cache_tokens: int | None = None,
-        checkpoint_bytes: int = 512 * 2**20,
+        checkpoint_bytes: int | None = None,
         max_checkpoints: int | None = None,
         template: TemplateLike | None = None,
         projector: Source | bool | None = True,
@@ -108,7 +107,9 @@ class LLM(Closeable):
         given = {name: value for name, value in settings.items() if value is not None}
         loading = {name: given.pop(name) for name in ModelOptions.__annotations__ if name in given}
         self.parallel = _checks.integer("parallel", parallel, 1, context_params.MAX_SEQUENCES)
-        checkpoints = _allowance(checkpoint_bytes, max_checkpoints)
+        room = setup.room_for_cache(n_ctx, self.parallel, cache_tokens)
+        loading = loading if isinstance(source, Model) else {**room, **loading}
+        checkpoints = setup.checkpoint_limits(checkpoint_bytes, max_checkpoints)
         pause = _checks.Number(0, 1)("prompt_pause", prompt_pause)
         seeing = Settings(projector_gpu, image_min_tokens, image_max_tokens).checked()
         self._defaults = request_defaults.checked(defaults)
@@ -116,18 +117,14 @@ class LLM(Closeable):
         template = None if template is None else source_of(template)
 
         with ExitStack() as owned:
-            self.model = open_model(source, loading, progress, owned)
-            n_ctx, _, pool = context_params.sizes(
-                self.model, n_ctx, min(self.parallel, 2), cache_tokens
-            )
-            drafter = open_draft(draft, self.model, progress, owned)
+            self.model = setup.open_model(source, loading, progress, owned)
+            drafter = setup.open_draft(draft, self.model, progress, owned)
             self._media = ProjectorSource(source, self.model, settings.get("threads"), progress)
             owned.callback(self._media.close)
             self._media.choose(projector, seeing)
             self._adapters = request_defaults.open_adapters(self.model, adapters)
-            self._setup = Setup(
-                self.model, drafter, n_ctx, self.parallel, pool, checkpoints, pause, given
-            )
+            unsized = Setup(self.model, drafter, self.parallel, *checkpoints, pause, given)
+            self._setup = unsized.fitted(n_ctx, cache_tokens)
             self._workers = {os.getpid(): self._setup.start()}
             self._finalizer = weakref.finalize(self, _shut_down, self._workers, owned.pop_all())
         self.n_ctx = self._worker.scheduler.context.max_positions
@@ -476,11 +473,9 @@ class LLM(Closeable):
             )
 
 
-def _allowance(size: int, number: int | None) -> Allowance:
-    return Allowance(
-        _checks.integer("checkpoint_bytes", size, 0, sys.maxsize),
-        sys.maxsize if number is None else _checks.integer("max_checkpoints", number),
-    )
+async def prompt_logprobs(llm: LLM, tokens: list[int], top: int) -> list[Logprob]:
+    """For a front that echoes a prompt with its likelihoods."""
+    return await scoring.each_token(llm._worker, tokens, top, llm._blend())
 
 
 def _in_event_loop() -> bool:

@@ -2,14 +2,19 @@
 
 import functools
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pyllama import _checks, _machine
 from pyllama._progress import Progress
+from pyllama.core import fitting
+from pyllama.core.context_params import MAX_TOKENS
+from pyllama.core.fitting import Plan, Sizes
 from pyllama.core.memory import _kind_of
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ComputeOptions, ModelOptions
@@ -34,6 +39,11 @@ _OTHER_DRAFTERS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assis
 _OTHER_METHODS = ("none", "simple", "lookup", "lookahead")
 _OTHER_NGRAMS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 
+_SHARED_WITH_DRAFT = ("gpu_layers", "devices", "rpc", "fit_tokens", "trial")
+_FULL_REQUESTS = 2  # how many the default pool holds
+_SMALL_MICRO_BATCH = 128  # smaller ones read prompts slowly
+_MOST_CHECKPOINT_BYTES = 512 * 2**20
+
 
 class LLMOptions(ModelOptions, ComputeOptions, total=False):
     pass
@@ -48,6 +58,22 @@ def open_model(
     if settings:
         raise InvalidArgumentError(f"{min(settings)} must be given when the Model is loaded")
     return source
+
+
+def room_for_cache(n_ctx: int | None, parallel: int, cache_tokens: int | None) -> dict[str, int]:
+    """The option that keeps room on the GPUs for a pool that is not the default."""
+    if n_ctx is not None:
+        n_ctx = _checks.integer("n_ctx", n_ctx, 1, MAX_TOKENS)
+    if cache_tokens is not None:
+        return {"fit_tokens": _checks.integer("cache_tokens", cache_tokens, n_ctx or 1, MAX_TOKENS)}
+    return {"fit_tokens": min(n_ctx * min(parallel, _FULL_REQUESTS), MAX_TOKENS)} if n_ctx else {}
+
+
+def checkpoint_limits(size: int | None, number: int | None) -> tuple[int | None, int]:
+    return (
+        None if size is None else _checks.integer("checkpoint_bytes", size, 0, sys.maxsize),
+        sys.maxsize if number is None else _checks.integer("max_checkpoints", number),
+    )
 
 
 def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack) -> Model | bool:
@@ -66,7 +92,7 @@ def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack
         message = f"the draft model is not used: {kind} memory cannot take a wrong guess back"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
         return False
-    placement = {k: v for k, v in target._settings.items() if k in ("gpu_layers", "devices")}
+    placement = {k: v for k, v in target._settings.items() if k in _SHARED_WITH_DRAFT}
     model = open_model(draft, {} if isinstance(draft, Model) else placement, progress, owned)
     if model.architecture.startswith(_OTHER_DRAFTERS):
         raise unsupported
@@ -123,19 +149,33 @@ class Setup:
 
     model: ModelFile
     draft: ModelFile | bool
-    n_ctx: int
     parallel: int
-    cache_tokens: int
-    checkpoints: Allowance
+    checkpoint_bytes: int | None
+    max_checkpoints: int
     prompt_pause: float
     settings: Mapping[str, Any]
+    """The context's keywords. `fitted` adds its sizes."""
+
+    def fitted(self, n_ctx: int | None, cache_tokens: int | None) -> "Setup":
+        """With the largest sizes that the free memory allows, for those that were not given."""
+        full = min(self.parallel, _FULL_REQUESTS)
+        choices = fitting.ladder(self.model, n_ctx, full, cache_tokens)
+        is_fixed = has_encoder(self.model) or {"n_batch", "n_ubatch"} & self.settings.keys()
+        if not is_fixed and self.parallel <= _SMALL_MICRO_BATCH:
+            small = {"n_ubatch": _SMALL_MICRO_BATCH}
+            choices = [each for sizes in choices for each in (sizes, {**sizes, **small})]
+        return self._with(fitting.choose(choices, self._plans))
 
     def start(self) -> Worker:
         with ExitStack() as on_failure:
-            context = self._context(self.model, self.parallel, self.cache_tokens, self.settings)
+            target, *drafts = self._contexts()
+            context = self._context(*target)
             contexts = [on_failure.enter_context(context)]
             new_drafter: Callable[[], Drafter] | None = NgramDrafter if self.draft else None
-            if draft := self._draft_model(context, on_failure):
+            if drafts and context.rewinds_a_step:
+                draft = self._draft_model(
+                    on_failure.enter_context(self._context(*drafts[0])), context
+                )
                 contexts.append(draft.context)
                 new_drafter = functools.partial(ModelDrafter, draft)
             worker = Worker(self._scheduler(context, new_drafter), contexts)
@@ -143,33 +183,42 @@ class Setup:
             return worker
 
     def _scheduler(self, context: Stepper, new_drafter: Callable[[], Drafter] | None) -> Scheduler:
+        if (size := self.checkpoint_bytes) is None:
+            size = min(_MOST_CHECKPOINT_BYTES, _machine.free_memory() // 4)
+        checkpoints = Allowance(size, self.max_checkpoints)
         if context.first_token is not None:
-            return WaveScheduler(context, self.checkpoints, None)
+            return WaveScheduler(context, checkpoints, None)
         if not self.prompt_pause:
-            return Scheduler(context, self.checkpoints, new_drafter)
-        return PacedScheduler(context, self.checkpoints, new_drafter, self.prompt_pause)
+            return Scheduler(context, checkpoints, new_drafter)
+        return PacedScheduler(context, checkpoints, new_drafter, self.prompt_pause)
 
-    def _context(
-        self, model: ModelFile, n_seq: int, pool: int, settings: Mapping[str, Any]
-    ) -> Stepper:
-        settings = {"swa_full": False, **settings}
-        if has_encoder(model):  # which reads a whole prompt in one step
-            settings |= dict.fromkeys(["n_batch", "n_ubatch"], max(self.n_ctx, n_seq))
-        context = Stepper(model, n_ctx=self.n_ctx, n_seq=n_seq, cache_tokens=pool, **settings)
+    def _with(self, sizes: Sizes) -> "Setup":
+        return replace(self, settings={**self.settings, **sizes})
+
+    def _plans(self, sizes: Sizes) -> list[Plan]:
+        return [Plan.of(*context) for context in self._with(sizes)._contexts()]
+
+    def _contexts(self) -> list[tuple[ModelFile, dict[str, Any]]]:
+        """The model and its context's keywords, and then the same for a draft model."""
+        own = {"swa_full": False, **self.settings, "n_seq": self.parallel}
+        if has_encoder(self.model):  # which reads a whole prompt in one step, and takes no drafts
+            own |= dict.fromkeys(["n_batch", "n_ubatch"], max(own["n_ctx"], self.parallel))
+        elif not isinstance(self.draft, bool):
+            alone = {"n_seq": 1, "cache_tokens": own["n_ctx"], "swa_full": True}
+            return [(self.model, own), (self.draft, own | alone)]
+        return [(self.model, own)]
+
+    def _context(self, model: ModelFile, keywords: Mapping[str, Any]) -> Stepper:
+        context = Stepper(model, **keywords)
         if not context.generates:
             context.close()
             raise wrong_kind(model, "LLM needs a model that predicts the next token")
         return context
 
-    def _draft_model(self, target: Stepper, contexts: ExitStack) -> DraftModel | None:
-        can_draft = target.first_token is None and target.rewinds_a_step
-        if isinstance(self.draft, bool) or not can_draft:
-            return None
-        context = self._context(self.draft, 1, self.n_ctx, {**self.settings, "swa_full": True})
-        contexts.enter_context(context)
+    def _draft_model(self, context: Stepper, target: Stepper) -> DraftModel:
         is_usable = context.rewinds_a_step and context.first_token is None
         if not is_usable or context.max_positions < target.max_positions:
             raise UnsupportedError(
-                f"a draft model needs memory that can rewind, and room for {self.n_ctx} tokens"
+                f"a draft model needs memory that can rewind, and room for {target.n_ctx} tokens"
             )
-        return DraftModel(context, self.draft.weight_bytes / self.model.weight_bytes)
+        return DraftModel(context, context.model.weight_bytes / self.model.weight_bytes)

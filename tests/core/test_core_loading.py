@@ -5,12 +5,10 @@ import os
 import shutil
 
 import pytest
-from core.helpers import feed
 from support import run_python
 from tiny_models import CHATML, N_EMBD, VOCAB_FOLDER, tiny_model
 
 import pyllama as pl
-from pyllama.core import machine
 
 without_gpu = pytest.mark.skipif(
     any("gpu" in device.kind for device in pl.devices()), reason="this machine has a GPU"
@@ -138,7 +136,7 @@ def test_an_unknown_option_names_the_nearest_before_anything_is_fetched(model):
 @without_gpu
 @pytest.mark.parametrize("option", [{"gpu_layers": 20}, {"gpu_layers": "all"}, {"main_gpu": 1}])
 def test_asking_for_a_missing_gpu_says_what_to_install(option):
-    with pytest.raises(pl.BackendError, match="pip install"):
+    with pytest.raises(pl.BackendError, match="pyllama backend install"):
         pl.Model(small(), **option)
 
 
@@ -159,37 +157,6 @@ def test_a_long_context_model_has_a_bounded_default():
     with pl.Model(small(n_ctx_train=131072)) as model:
         context = pl.Context(model, threads=1)
         assert (context.n_ctx, context.cache_tokens) == (8192, 8192)
-
-
-def test_a_context_far_beyond_memory_gives_both_numbers():
-    script = """
-        import sys, pyllama as pl
-        try:
-            pl.Context(pl.Model(sys.argv[1]), n_ctx=2**30, cache_type="f32", threads=1)
-        except pl.BackendError as error:
-            print(error)
-    """
-    message = run_python(script, small())
-    needed = float(message.partition("needs ")[2].split()[0].replace(",", ""))
-    assert needed >= 2 * 4 * N_EMBD * 4  # GiB: keys and values, of 4 layers, at 4 bytes
-    assert "GiB is free" in message
-
-
-@pytest.fixture
-def container(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    (tmp_path / "memory.stat").write_text(f"anon {2**30 - 2**27}\nfile 5\n")
-    (tmp_path / "memory.max").write_text(f"{2**30}\n")
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-
-
-def test_a_containers_limits_count(model, container):
-    with pytest.raises(pl.BackendError, match=r"0\.1 GiB is free"):
-        pl.Context(model, n_ctx=2**18)
-    with pl.Context(model, n_ctx=4096) as context:
-        assert context.threads == 1
-        with pytest.raises(pl.BackendError, match="4,000 rows of logits"):
-            feed(context, [5] * 4000, output="all")
 
 
 def test_progress_runs_from_nothing_to_everything():

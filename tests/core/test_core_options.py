@@ -9,19 +9,24 @@ from support import TOLERANCE, random_tokens
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama import _machine
 from pyllama.capi import ffi
-from pyllama.core import machine
 from pyllama.core.options import CacheType, ContextOptions, ModelOptions, fields_of
 
 TABLES = {"llama_model_params": ModelOptions, "llama_context_params": ContextOptions}
 SET_BY_CONSTRUCTORS = {
-    "llama_model_params": {"devices", "n_gpu_layers", "no_alloc", "progress_callback"},
+    "llama_model_params": {
+        "devices",
+        "n_gpu_layers",
+        "no_alloc",
+        "progress_callback",
+        "tensor_split",
+        "tensor_buft_overrides",
+    },
     "llama_context_params": {"n_ctx", "n_seq_max", "kv_unified"},
 }
 LEFT_OUT = {
     "llama_model_params": {
-        "tensor_buft_overrides": "not a scalar: it places single tensors on devices",
-        "tensor_split": "not a scalar: the engine divides layers by free memory",
         "kv_overrides": "not a scalar, and it would bypass the checks of the header",
         "progress_callback_user_data": "a closure carries what the callback needs",
         "load_mtp": "multi-token prediction is not offered",
@@ -146,14 +151,14 @@ def test_batch_sizes_are_read_back(small):
         assert (context.n_batch, context.n_ubatch) == (100, 7)
 
 
-@pytest.mark.skipif(machine.usable_cpus() < 2, reason="needs two CPUs")
+@pytest.mark.skipif(_machine.usable_cpus() < 2, reason="needs two CPUs")
 @pytest.mark.parametrize("threads", [{"threads": 2}, {"threads_batch": 2}])
 def test_more_threads_give_the_same_result(small, threads):
     assert distance(last_logits(small, **threads), last_logits(small)) < TOLERANCE
 
 
 def test_more_threads_than_cpus_are_cut_with_a_warning(small):
-    usable = machine.usable_cpus()
+    usable = _machine.usable_cpus()
     with pytest.warns(RuntimeWarning, match="CPUs are usable"):
         assert pl.Context(small, n_ctx=8, threads=usable + 1).threads == usable
 
@@ -172,6 +177,8 @@ def test_more_threads_than_cpus_are_cut_with_a_warning(small):
         {"n_batch": 0},
         {"threads": 0},
         {"threads": 513},
+        {"cpus": []},
+        {"cpus": [511]},
         {"cache_type": "q2_k"},
         {"cache_type_v": "q8_0", "flash_attention": False},
         {"pooling": 7},
