@@ -1,5 +1,6 @@
 """Sources on the Hugging Face hub, through its own client and cache."""
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -93,7 +94,7 @@ class _Repository:
         if wanted:
             with reporting(progress, f"Downloading {self.label}") as report:
                 for index, name in enumerate(wanted):
-                    self._download(name, _bar_for(report, index, len(wanted)))
+                    self._download(name, _share(report, index, len(wanted)))
                 report(1.0)
         return Path(str(self._cached(names[0]))).parents[names[0].count("/")]
 
@@ -104,10 +105,18 @@ class _Repository:
         path = client.try_to_load_from_cache(self.id, self.prefix + name, revision=self.commit)
         return path if isinstance(path, str) else None
 
-    def _download(self, name: str, bar: type[tqdm]) -> None:
-        client.hf_hub_download(self.id, self.prefix + name, revision=self.commit, tqdm_class=bar)
+    def _download(self, name: str, report: Report) -> None:
+        raised: list[BaseException] = []
+        bar, path = _bar_for(report, raised), self.prefix + name
+        try:
+            client.hf_hub_download(self.id, path, revision=self.commit, tqdm_class=bar)
+        except (RuntimeError, ValueError) as error:  # Xet's failures, and a file too large for HTTP
+            raise ModelError(f"the hub did not deliver {self.label}/{name}: {error}") from error
+        finally:
+            if raised:
+                raise raised[0]
 
-    def _lacks(self, name: str) -> ModelError:
+    def _lacks(self, name: str) -> Exception:
         if self.unreachable is not None:
             return _not_cached(f"{self.label}/{name}", self.unreachable)
         there = ", ".join(gguf_names.models(self.names))
@@ -127,28 +136,39 @@ def _open(uri: HfUri, folder: str, as_last_seen: bool) -> _Repository:
 
 
 def _list(uri: HfUri) -> _Listing:
-    """The commit and its files, and the reason if they come from the cache."""
+    """The commit and its files, and the reason if they come from the cache.
+
+    As in the client, what is cached outlives an expired token or a repository's removal.
+    """
     try:
         return *_list_online(uri), None
-    except (errors.OfflineModeIsEnabled, httpx.TransportError, errors.HfHubHTTPError) as error:
-        if _is_a_refusal(error):
-            raise
+    except errors.RevisionNotFoundError:
+        raise
+    except (errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
         # Its traceback would keep the caller's frames alive.
         return *_list_cached(uri, error), error.with_traceback(None)
 
 
-def _is_a_refusal(error: Exception) -> bool:
-    """Whether the hub said no, rather than being down or busy."""
-    if not isinstance(error, errors.HfHubHTTPError):
-        return False
-    return error.response.is_client_error and error.response.status_code != 429
-
-
 def _list_online(uri: HfUri) -> tuple[str, list[str]]:
-    info = client.model_info(uri.id, revision=uri.revision, timeout=_LISTING_TIMEOUT)
-    # This call notes the branch's commit in the cache, where it is looked up when offline.
-    commit = client.resolve_revision(uri.id, revision=uri.revision).resolved
-    return commit, [file.rfilename for file in info.siblings or ()]
+    try:
+        info = client.model_info(uri.id, revision=uri.revision, timeout=_LISTING_TIMEOUT)
+    except (ValueError, TypeError, KeyError):  # such as a network's sign-in page
+        info = None
+    if info is None or not info.sha:
+        raise httpx.DecodingError(f"what {client.constants.ENDPOINT} sent is no list of files")
+    if info.sha != _cached_commit(uri):
+        # This notes the commit in the cache, for when the hub is out of reach. It has no timeout.
+        client.resolve_revision(uri.id, revision=uri.revision)
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def _cached_commit(uri: HfUri) -> str | None:
+    try:
+        return client.resolve_revision(
+            uri.id, revision=uri.revision, local_files_only=True
+        ).resolved
+    except errors.RevisionResolutionError:
+        return None
 
 
 def _list_cached(uri: HfUri, unreachable: Exception) -> tuple[str, list[str]]:
@@ -163,7 +183,9 @@ def _list_cached(uri: HfUri, unreachable: Exception) -> tuple[str, list[str]]:
     return snapshot.name, [file.relative_to(snapshot).as_posix() for file in files]
 
 
-def _not_cached(subject: str, unreachable: Exception) -> ModelError:
+def _not_cached(subject: str, unreachable: Exception) -> Exception:
+    if isinstance(unreachable, errors.RepositoryNotFoundError):
+        return copy.copy(unreachable)  # to be explained
     offline = isinstance(unreachable, errors.OfflineModeIsEnabled)
     reason = "HF_HUB_OFFLINE is set" if offline else str(unreachable) or repr(unreachable)
     return ModelError(f"{subject} is not in the cache, and the hub cannot be reached: {reason}")
@@ -184,19 +206,21 @@ def _explained(place: str) -> Iterator[None]:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise ModelError(f"{place}: the repository has no such branch, tag or commit") from error
-    except (
-        httpx.HTTPError,
-        errors.EntryNotFoundError,
-        errors.RevisionResolutionError,
-        errors.XetDownloadError,
-    ) as error:
+    except (httpx.HTTPError, errors.EntryNotFoundError, errors.RevisionResolutionError) as error:
+        # For most failures the client says only to check the connection, and chains the cause.
+        is_vague = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        cause = error.__cause__ if is_vague else error
         raise ModelError(
-            f"{place} is no local path, and the hub did not deliver it: {error}"
+            f"{place} is no local path, and the hub did not deliver it: {cause}"
         ) from error
 
 
-def _bar_for(report: Report, index: int, count: int) -> type[tqdm]:
-    """A silent bar through which the client reports on one file of `count`."""
+def _share(report: Report, index: int, count: int) -> Report:
+    return lambda fraction: report((index + fraction) / count)
+
+
+def _bar_for(report: Report, raised: list[BaseException]) -> type[tqdm]:
+    """A silent bar. What `report` raises is also kept, since Xet calls it from a thread of its own."""
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
@@ -204,8 +228,12 @@ def _bar_for(report: Report, index: int, count: int) -> type[tqdm]:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            if self.total:
-                report((index + min(self.n / self.total, 1.0)) / count)
+            try:
+                if self.total and not raised:
+                    report(min(self.n / self.total, 1.0))
+            except BaseException as error:
+                raised.append(error)
+                raise
 
         # Given these two, the client opens no second bar for the bytes on the wire.
         def update_transfer(self, n: float) -> None: ...

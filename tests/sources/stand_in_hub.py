@@ -18,6 +18,8 @@ class StandInHub(ThreadingHTTPServer):
         self.repositories = {}
         self.gated = set()
         self.failure = None
+        self.forbidden = set()
+        self.listings = 0
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -55,12 +57,15 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def list_files(self, repo, commit, files):
+        self.server.listings += 1
         listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
         self.answer(200, {"Content-Type": "application/json"}, json.dumps(listing).encode())
 
     def send_file(self, repo, name, commit, files):
         if repo in self.server.gated:
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if repo in self.server.forbidden:
+            return self.answer(403)
         if name not in files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":

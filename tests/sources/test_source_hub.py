@@ -1,6 +1,8 @@
+import contextlib
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from tiny_checkpoints import edit_json, write_checkpoint, write_json
@@ -21,12 +23,16 @@ def hub(hub):
     return hub
 
 
-@pytest.fixture(params=["HF_HUB_OFFLINE", "no connection", "server error"])
+@pytest.fixture(
+    params=["HF_HUB_OFFLINE", "no connection", "server error", "empty reply", "bad token"]
+)
 def go_offline(request, hub, monkeypatch):
     return {
         "HF_HUB_OFFLINE": lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True),
         "no connection": hub.stop,
         "server error": lambda: setattr(hub, "failure", 503),
+        "empty reply": lambda: setattr(hub, "failure", 200),
+        "bad token": lambda: setattr(hub, "failure", 403),
     }[request.param]
 
 
@@ -77,6 +83,7 @@ def test_shards_lie_together_under_their_own_names(hub, source):
     [
         ("org/typo", "no such file or folder, and no such repository"),
         ("org/gated", "gated.*HF_TOKEN"),
+        ("org/forbidden", "did not deliver.*403 Forbidden"),
         ("org/repo@v9", "no such branch"),
         ("org/repo:Q3_K_S", "no Q3_K_S file. It has: Q4_K_M, Q6_K, Q8_0"),
         ("org/repo/typo.gguf", "no file typo.gguf. It has: .*m-Q8_0.gguf"),
@@ -92,6 +99,8 @@ def test_shards_lie_together_under_their_own_names(hub, source):
 def test_failures_name_their_cause(hub, source, message):
     hub.publish("org/gated", ["m.gguf"])
     hub.gated.add("org/gated")
+    hub.publish("org/forbidden", ["m.gguf"])
+    hub.forbidden.add("org/forbidden")
     hub.publish("org/short", ["m-00001-of-00002.gguf"])
     hub.publish("org/two", ["a-Q4_K_M.gguf", "b-Q4_K_M.gguf"])
     with pytest.raises(ModelError, match=message):
@@ -115,6 +124,34 @@ def test_offline_with_a_cold_cache(hub, go_offline):
     for source in ("org/other", "org/repo:Q8_0", "org/repo/m-Q8_0.gguf", "org/repo:Q6_K"):
         with pytest.raises(ModelError, match="the hub cannot be reached"):
             resolve(source)
+
+
+def test_a_cached_model_outlives_its_repository(hub):
+    path = resolve("org/repo")
+    del hub.repositories["org/repo"]
+    assert resolve("org/repo") == path
+    with pytest.raises(ModelError, match="no such repository"):
+        resolve("org/repo/m-Q8_0.gguf")
+
+
+def test_an_unchanged_repository_costs_one_request(hub):
+    resolve("org/repo")
+    hub.listings = 0
+    resolve("org/repo")
+    assert hub.listings == 1
+
+
+def test_xets_failure_is_ours_and_does_not_hide_the_callbacks(hub, monkeypatch):
+    def download(*_, tqdm_class, **__):
+        with contextlib.suppress(KeyError):
+            tqdm_class(total=2).update(1)
+        raise RuntimeError("CAS service error")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(ModelError, match=r"m-Q4_K_M\.gguf: CAS service error"):
+        resolve("org/repo")
+    with pytest.raises(KeyError):
+        resolve("org/repo", progress={}.__getitem__)
 
 
 def test_progress_runs_once_over_all_shards(hub):
