@@ -9,7 +9,6 @@ from pathlib import Path
 from pyllama import _cache, _child
 from pyllama.backends.store import STAMP
 from pyllama.capi import LIBRARY_DIR
-from pyllama.errors import BackendError
 
 REFUSED = 10
 """The status of a job that failed cleanly."""
@@ -23,15 +22,12 @@ def run(
     seconds: float | None,
     on_line: Callable[[str], object] = lambda line: None,
 ) -> _child.Ending:
-    try:
-        return _child.run(
-            [_PROGRAM, LIBRARY_DIR, *job],
-            on_line=on_line,
-            environment={"GGML_NO_BACKTRACE": "1"},
-            seconds=seconds,
-        )
-    except OSError as error:
-        raise BackendError(f"{_PROGRAM} cannot be started: {error.strerror}") from error
+    return _child.run(
+        [_PROGRAM, LIBRARY_DIR, *job],
+        on_line=on_line,
+        environment={"GGML_NO_BACKTRACE": "1", "GGML_BACKEND_PATH": None},
+        seconds=seconds,
+    )
 
 
 class Record:

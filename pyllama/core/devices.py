@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from pyllama.backends import hardware, plugins, store
@@ -109,7 +110,7 @@ def load(name: Name) -> Backend:
                 try:
                     for library in plugins.libraries(name):
                         ctypes.CDLL(str(library))
-                    if not lib.ggml_backend_load(os.fsencode(backend.path)):
+                    if not lib.ggml_backend_load(_narrow(backend.path)):
                         raise OSError(engine.reason())
                 except OSError as error:
                     backend = Backend(name, "broken", backend.path, str(error))
@@ -139,6 +140,11 @@ def warn_of_unused_gpu() -> None:
             f"running on the CPU: {reason}. gpu_layers=0 chooses the CPU without this warning."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _narrow(path: Path) -> bytes:
+    """Unlike the rest of the engine, the plugin loader reads a name in Windows' ANSI code page."""
+    return str(path).encode("mbcs", "replace") if os.name == "nt" else os.fsencode(path)
 
 
 def _properties(device: Pointer) -> Pointer:

@@ -51,6 +51,8 @@ class Connection:
             )
             raise BackendError(f"{endpoint} {reason}. `pyllama rpc` starts one.")
         count = lib.ggml_backend_reg_dev_count(server)
+        if str(count) not in ending.lines:  # the engine remembers a server's devices for good
+            raise BackendError(f"{endpoint} has other devices than before: restart this program")
         self.devices = [lib.ggml_backend_reg_dev_get(server, i) for i in range(count)]
         if not (holder := lib.ggml_backend_dev_init(self.devices[0], ffi.NULL)):
             raise BackendError(f"{endpoint} cannot be reached")

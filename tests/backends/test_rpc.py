@@ -1,10 +1,13 @@
 """The real RPC plugin, with servers on loopback."""
 
 import json
+import os
+import shutil
 import signal
 import socket
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +15,7 @@ from plugin_tools import PYLLAMA, run, small
 from tiny_models import KINDS, tiny_model
 
 import pyllama as pl
+from pyllama.backends import store
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -202,6 +206,30 @@ def test_a_server_that_stops_between_models_raises_and_can_return():
                 server.kill()
     """
     with serving() as server:
+        run(script, server.endpoint, server.pid)
+
+
+def test_a_server_that_returns_with_fewer_devices_raises(stand_in, tmp_path, monkeypatch):
+    script = """
+        import signal, subprocess
+
+        with pl.Model(small, rpc=arguments[:1], devices=[]) as model:
+            assert names(model.devices) == ["RPC0", "RPC1"] and agrees_with_cpu(model)
+        os.kill(int(arguments[1]), signal.SIGKILL)
+        again = [sys.executable, "-m", "pyllama", "rpc", "--port", arguments[0].split(":")[1]]
+        with subprocess.Popen([*again, "--device", "GPU1"], stdout=subprocess.PIPE) as server:
+            try:
+                assert server.stdout.readline().startswith(b"Serving GPU1 on")
+                assert "other devices" in refusal(pl.BackendError, pl.Model, small, rpc=arguments[:1])
+            finally:
+                server.kill()
+    """
+    shutil.copytree(os.environ["PYLLAMA_CACHE"], tmp_path / "cache")
+    monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("GGML_STAND_IN", "gg")
+    store.publish("vulkan", Path(shutil.copy(stand_in, tmp_path)))
+    with serving() as server:
+        assert server.announcement.startswith("Serving GPU0, GPU1 on")
         run(script, server.endpoint, server.pid)
 
 
