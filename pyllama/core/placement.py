@@ -29,7 +29,7 @@ class Placement:
         self.gpus = [device for server in self._connections for device in server.devices]
         if "devices" in settings:
             self.gpus += [gpu for gpu in devices.named(settings["devices"]) if gpu != devices.cpu()]
-        elif layers != 0 and not settings.get("vocab_only"):
+        elif layers != 0 and (self._demands() or not settings.get("vocab_only")):
             self.gpus += devices.gpus()
         self._check(layers)
 
@@ -76,11 +76,14 @@ class Placement:
             os.fsencode(path), at(self.params), at(context), at(split), at(overrides), _GPU_MARGIN
         )
 
+    def _demands(self) -> list[str]:
+        """The settings that make no sense without a GPU."""
+        names = ("main_gpu", "tensor_split", "gpu_layers")
+        return [name for name in names if self._settings.get(name, 0) not in ("auto", 0)]
+
     def _check(self, layers: int | str) -> None:
         settings, count = self._settings, len(self.gpus)
-        asked = [name for name in ("main_gpu", "tensor_split") if settings.get(name)]
-        asked += [] if layers in ("auto", 0) else ["gpu_layers"]
-        if asked and not count:
+        if (asked := self._demands()) and not count:
             if "devices" in settings or layers == 0:
                 raise InvalidArgumentError(f"{asked[0]} needs a GPU, and only the CPU was chosen")
             raise BackendError(f"{asked[0]} needs a GPU, but {devices.why_no_gpu()}")

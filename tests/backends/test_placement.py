@@ -31,6 +31,8 @@ def test_devices_splits_and_experts(gpus):
         assert set(shares(tensor_split=[0, 1])) == {"CPU", "GPU3"}
         assert shares(tensor_split=[3, 1])["GPU0"] > shares(tensor_split=[1, 3])["GPU0"]
 
+        assert len(pl.Model(small, vocab_only=True, gpu_layers=1).vocab) == len(model.vocab)
+
         experts = arguments[0]
         on_gpu = [shares(experts, devices=["GPU0"], cpu_experts=n)["GPU0"] for n in (0, 1, True)]
         assert on_gpu[0] > on_gpu[1] > on_gpu[2]
