@@ -9,7 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from harness import THREADS, alternate, arguments, compare, peer, rate
+import peers
+from harness import alternate, arguments, compare, rate
+from workloads import THREADS
 
 import pyllama as pl
 
@@ -55,7 +57,7 @@ def difference(
 
 def main() -> None:
     options = arguments(__doc__, ["generate", "prompt", "memory", "import"])
-    bench = [peer("llama-bench", options.peers), "-m", options.model, "-t", str(THREADS), "-r", "1"]
+    bench = [peers.program("llama-bench"), "-m", options.model, "-t", str(THREADS), "-r", "1"]
     llm = pl.LLM(options.model, n_ctx=N_CTX, parallel=1, threads=THREADS, draft=False)
 
     def theirs(prompt: int, generated: int) -> float:

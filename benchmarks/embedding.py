@@ -1,26 +1,21 @@
-"""Embedding 200 sentences in one call, against llama-server and sentence-transformers."""
+"""Embedding against sentence-transformers, and how time and memory grow with the texts."""
 
 import argparse
 import contextlib
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
-from against_llama_server import request, server
-from harness import THREADS, arguments, compare, peer, rate
-from workloads import SENTENCES
+from harness import arguments, compare, rate
+from workloads import ENCODER, SENTENCES, TEXTS, THREADS, sentences
 
 import pyllama as pl
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TEXTS = 200
 Embed = Callable[[list[str]], Any]
 
 # For each line of texts, a line with the first one's embedding. The others' need not cross the pipe.
@@ -28,35 +23,18 @@ REFERENCE = f"""
 import json, sys, torch
 from sentence_transformers import SentenceTransformer
 torch.set_num_threads({THREADS})
-model = SentenceTransformer({MODEL!r}, device="cpu")
+model = SentenceTransformer({ENCODER!r}, device="cpu")
 for line in sys.stdin:
     print(json.dumps(model.encode(json.loads(line))[:1].tolist()), flush=True)
 """
 
 
-def texts(run: int) -> list[str]:
-    start = TEXTS * (run % (len(SENTENCES) // TEXTS))
-    return SENTENCES[start : start + TEXTS]
-
-
 def timed(embed: Embed, times: int = 1) -> Callable[[int], float]:
     def work(run: int) -> int:
-        embed(batch := texts(run) * times)
+        embed(batch := sentences(run) * times)
         return len(batch)
 
     return lambda run: rate(lambda: work(run))
-
-
-@contextlib.contextmanager
-def llama_server(options: argparse.Namespace) -> Iterator[Embed]:
-    with (
-        mock.patch.dict(os.environ, LLAMA_ARG_EMBEDDINGS="1"),  # the same as --embeddings
-        server(peer("llama-server", options.peers), options.model) as chat,
-    ):
-        [port] = chat.args  # type: ignore[attr-defined]
-        yield lambda batch: [
-            item["embedding"] for item in request(port, "/v1/embeddings", {"input": batch})["data"]
-        ]
 
 
 @contextlib.contextmanager
@@ -72,17 +50,13 @@ def sentence_transformers(python: Path) -> Iterator[Embed]:
 
 
 def speed(embedder: pl.Embedder, options: argparse.Namespace) -> None:
-    with contextlib.ExitStack() as stack:
-        peers = {"llama-server": stack.enter_context(llama_server(options))}
-        if python := options.reference_python:
-            peers["sentence-transformers"] = stack.enter_context(sentence_transformers(python))
-        else:
-            print("embed      sentence-transformers is skipped: pass --reference-python")
-        for name, embed in peers.items():
-            if np.dot(embed(SENTENCES[:1])[0], embedder.embed(SENTENCES[0])) < 0.999:
-                sys.exit(f"{name} gives other embeddings, so their speeds cannot be compared")
-        contenders = {"pyllama": embedder.embed, **peers}
-        compare("embed", "texts/s", {k: timed(v) for k, v in contenders.items()}, options.rounds)
+    if not options.reference_python:
+        sys.exit("embed needs --reference-python")
+    with sentence_transformers(options.reference_python) as embed:
+        if np.dot(embed(SENTENCES[:1])[0], embedder.embed(SENTENCES[0])) < 0.999:
+            sys.exit("the embeddings differ, so their speeds cannot be compared")
+        contenders = {"pyllama": timed(embedder.embed), "sentence-transformers": timed(embed)}
+        compare("embed", "texts/s", contenders, options.rounds)
 
 
 def scaling(embedder: pl.Embedder, options: argparse.Namespace) -> None:
@@ -97,9 +71,9 @@ def memory(embedder: pl.Embedder, options: argparse.Namespace) -> None:
     def sample(fraction: float) -> None:
         sizes.append(process.memory_info().rss)
 
-    embedder.embed(texts(0), progress=sample)
+    embedder.embed(sentences(0), progress=sample)
     before = max(sizes)
-    result = embedder.embed(texts(0) * 10, progress=sample)
+    result = embedder.embed(sentences(0) * 10, progress=sample)
     print(
         f"memory     {len(result)} texts peak {(max(sizes) - before) / 1e6:.1f} MB above {TEXTS}, "
         f"and their result is {result.nbytes / 1e6:.1f} MB"
@@ -110,13 +84,10 @@ ROWS = {"memory": memory, "embed": speed, "scaling": scaling}  # memory first, w
 
 
 def main() -> None:
-    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    own.add_argument("--reference-python", type=Path)
-    found, others = own.parse_known_args()
-    sys.argv[1:] = ["--model", f"{MODEL}:F16", *others]
-    about = f"{__doc__} --reference-python PATH names a Python that has sentence-transformers."
-    options = argparse.Namespace(**vars(arguments(about, list(ROWS))), **vars(found))
-    with pl.Embedder(options.model, threads=THREADS) as embedder:
+    own = argparse.ArgumentParser(add_help=False)
+    own.add_argument("--reference-python", type=Path, help="one that has sentence-transformers")
+    options = arguments(__doc__, list(ROWS), own)
+    with pl.Embedder(f"{ENCODER}:F16", threads=THREADS) as embedder:
         for row in options.rows:
             ROWS[row](embedder, options)
 

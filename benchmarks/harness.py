@@ -1,71 +1,28 @@
-"""What the benchmarks share: the model, the peers, and a fair way to compare."""
+"""What the benchmarks share: the model, and a fair way to compare."""
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import pyllama as pl
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
 
-from bindings import cache_folder, vendor, workspace  # noqa: E402
-from bindings.pin import Pin  # noqa: E402
-
-THREADS = 2
-UPSTREAM = vendor.UPSTREAM
-
-
-def arguments(description: str | None, rows: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def arguments(
+    description: str | None, rows: list[str], *more: argparse.ArgumentParser
+) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=description, parents=more, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(rows)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peers", type=Path, help="a folder with upstream's programs, ready built")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):
         parser.error(f"no such row: {', '.join(unknown)}")
     options.rows = options.rows or rows
     options.model = pl.inspect(options.model, progress=True).path
     return options
-
-
-def peer(name: str, folder: Path | None) -> Path:
-    """One of upstream's programs, built from our pin with upstream's defaults and native flags."""
-    if folder:
-        return folder / name
-    pin = Pin.read()
-    build = cache_folder() / "peers" / workspace.key(pin, {})
-    options = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release"]
-    options += [
-        f"LLAMA_{x}=OFF"
-        for x in ["OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"]
-    ]
-    if not (build / "bin" / name).exists():
-        tools = {
-            **os.environ,
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        }
-        for command in (
-            [
-                "--fresh",
-                "-S",
-                vendor.ensure(pin),
-                "-B",
-                build,
-                "-G",
-                "Ninja",
-                *(f"-D{o}" for o in options),
-            ],
-            ["--build", build, "--target", name, "--parallel", str(os.cpu_count())],
-        ):
-            subprocess.run(["cmake", *command], check=True, stdout=sys.stderr, env=tools)
-    return build / "bin" / name
 
 
 def rate(work: Callable[[], float]) -> float:

@@ -10,8 +10,9 @@ from typing import Any
 from unittest import mock
 
 import psutil
-from harness import THREADS, UPSTREAM, arguments, compare, rate
-from workloads import DOCUMENT, STORIES
+from harness import arguments, compare, rate
+from peers import UPSTREAM
+from workloads import DOCUMENT, STORIES, THREADS
 
 import pyllama as pl
 from pyllama.capi import _native

@@ -11,13 +11,13 @@ from unittest import mock
 
 import pyarrow as pa
 import ray
-from harness import ROOT, THREADS, arguments, compare
-from workloads import SENTENCES
+from harness import arguments, compare
+from workloads import SENTENCES, THREADS
 
 import pyllama as pl
 import pyllama.ray as plr
 
-sys.path.insert(0, str(ROOT / "tests" / "ray_stages"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "ray_stages"))
 
 from local_cluster import local_cluster
 

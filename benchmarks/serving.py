@@ -1,9 +1,8 @@
-"""`pyllama serve` against llama-server, with one HTTP client for both, and the command's start-up.
+"""`pyllama serve` against llama-server, with one HTTP client for both.
 
 eight      all STORIES at once, streamed, as for `sampled` in workloads.py       tokens/s
 first      the same, and the mean time until each has its first text             ms
 crowd      200 streaming clients at once, while another process asks for /health
-help       `pyllama --help`, and a Python that does nothing                      ms
 """
 
 import collections
@@ -11,20 +10,18 @@ import contextlib
 import functools
 import http.client
 import json
-import socket
 import statistics
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
-from against_llama_server import SAMPLED, request
-from harness import THREADS, alternate, arguments, compare, peer, rate
-from workloads import STORIES
+import peers
+from harness import arguments, compare, rate
+from servers import request, serving
+from workloads import SAMPLED, STORIES
 
 CROWD = 200
 PYLLAMA = [sys.executable, "-m", "pyllama"]
@@ -106,50 +103,13 @@ def milliseconds(work: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def start_up(rounds: int) -> None:
-    def timed(*command: str) -> Callable[[int], float]:
-        call = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
-        return lambda run: milliseconds(call)
-
-    contenders = {"help": timed(*PYLLAMA, "--help"), "bare": timed(sys.executable, "-c", "")}
-    ours, bare = map(statistics.median, alternate(contenders, rounds).values())
-    print(f"help       pyllama --help {ours:.0f}, Python {bare:.0f} ms: {ours - bare:.0f} ms more")
-
-
-@contextlib.contextmanager
-def serving(*command: str | Path) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--threads {THREADS} --parallel 8 --host 127.0.0.1 --port {port}".split()
-    with subprocess.Popen(
-        [*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
-        try:
-            while not is_ready(port):
-                if process.poll() is not None:
-                    raise RuntimeError(f"{process.args} ended with {process.returncode}")
-                time.sleep(0.1)
-            yield port
-        finally:
-            process.terminate()
-
-
-def is_ready(port: int) -> bool:
-    with contextlib.suppress(ConnectionError):
-        return request(port, "/health").get("status") == "ok"
-    return False
-
-
 def main() -> None:
-    options = arguments(__doc__, ["eight", "first", "crowd", "help"])
-    if "help" in options.rows:
-        start_up(options.rounds)
-    if options.rows == ["help"]:
-        return
+    options = arguments(__doc__, ["eight", "first", "crowd"])
+    common = ["-m", options.model, "--parallel", "8"]
     sizes = ["--n-ctx", "1024", "--cache-tokens", "8192"]
     with (
-        serving(*PYLLAMA, "serve", "-m", options.model, *sizes) as ours,
-        serving(peer("llama-server", options.peers), "-m", options.model, "-c", "8192") as theirs,
+        serving(*PYLLAMA, "serve", *common, *sizes) as ours,
+        serving(peers.program("llama-server"), *common, "-c", "8192") as theirs,
     ):
         ports = {"pyllama": ours, "llama-server": theirs}
         for work, unit in [(eight, "tokens/s"), (first, "ms")]:
