@@ -13,6 +13,8 @@ HOST = "CPU"
 # Even a trial context allocates a record for each token, so larger ones are extrapolated.
 _LARGEST_TRIAL = 2**17
 _RECORD_BYTES = 64
+# What a token adds to resident memory, as measured. BPE has its merges to keep too.
+_TOKEN_BYTES, _BPE_TOKEN_BYTES = 130, 400
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Footprint:
     """In bytes. `by_device` divides the total among devices, with the host's memory under "CPU"."""
 
     weights: int
+    """With the vocabulary."""
     cache: int
     compute: int
     total: int
@@ -50,10 +53,11 @@ class Needs:
 
 def measure(shell: Pointer, params: Pointer) -> Needs:
     """`shell` is a model that was loaded with no_alloc."""
-    if params.n_ctx <= _LARGEST_TRIAL:
+    largest = max(_LARGEST_TRIAL, 2 * params.n_ubatch)  # a smaller pool would cut the micro-batch
+    if params.n_ctx <= largest:
         return _trial(shell, params, params.n_ctx)
-    half, needs = (_trial(shell, params, _LARGEST_TRIAL // part) for part in (2, 1))
-    steps = (params.n_ctx - _LARGEST_TRIAL) / (_LARGEST_TRIAL // 2)
+    half, needs = (_trial(shell, params, largest // part) for part in (2, 1))
+    steps = (params.n_ctx - largest) / (largest // 2)
     for whole, less in ((needs.cache, half.cache), (needs.compute, half.compute)):
         whole.update({device: int(steps * size) for device, size in (whole - less).items()})
     return needs
@@ -62,6 +66,9 @@ def measure(shell: Pointer, params: Pointer) -> Needs:
 def _trial(shell: Pointer, params: Pointer, n_ctx: int) -> Needs:
     trial: Pointer = ffi.new("struct llama_context_params *", params)
     trial.n_ctx = n_ctx
+    # The engine reserves room for every token's logits, but the host pays only for pages in use.
+    if not trial.embeddings and not _native.model_devices(engine.address(shell)):
+        trial.n_outputs_max = trial.n_seq_max
     with engine.explained():
         context = lib.llama_init_from_model(shell, trial[0])
     if not context:
@@ -74,8 +81,13 @@ def _trial(shell: Pointer, params: Pointer, n_ctx: int) -> Needs:
             needs.compute[device] += compute
         if lib.llama_get_memory(context) and not lib.llama_model_is_recurrent(shell):
             needs.cache[HOST] += _RECORD_BYTES * n_ctx
-        n_vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(shell))
+        vocab = lib.llama_model_get_vocab(shell)
+        n_vocab = lib.llama_vocab_n_tokens(vocab)
+        is_bpe = lib.llama_vocab_type(vocab) == lib.LLAMA_VOCAB_TYPE_BPE
+        needs.copied[HOST] += n_vocab * (_BPE_TOKEN_BYTES if is_bpe else _TOKEN_BYTES)
         needs.compute[HOST] += 4 * n_vocab * trial.n_seq_max  # a row of logits for each
+        if trial.embeddings:
+            needs.compute[HOST] += 4 * lib.llama_model_n_embd_out(shell) * trial.n_ubatch
         return needs
     finally:
         lib.llama_free(context)

@@ -8,7 +8,8 @@ from pyllama.core.engine import Pointer
 from pyllama.core.footprint import HOST
 from pyllama.errors import BackendError
 
-_NOT_WORTH_ASKING = 2**28
+_NOT_WORTH_ASKING = 2**26
+_MICRO_BATCH = 512
 
 
 def free_on(gpus: Iterable[Pointer]) -> dict[str, int]:
@@ -32,7 +33,8 @@ def require(what: str, needed: Mapping[str, int], free: Mapping[str, int], advic
 
 
 def require_for_logits(rows: int, n_vocab: int) -> None:
-    if (needed := 4 * rows * n_vocab) > _NOT_WORTH_ASKING:
+    computing = min(rows, _MICRO_BATCH)  # these are held twice
+    if (needed := 4 * (rows + computing) * n_vocab) > _NOT_WORTH_ASKING:
         advice = "Ask for fewer outputs in one batch."
         require(f"a batch with {rows:,} rows of logits", {HOST: needed}, free_on([]), advice)
 
