@@ -5,18 +5,15 @@ import json
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
-from fractions import Fraction
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jsonschema
 import pydantic
-import referencing
-import referencing.exceptions
 import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from pyllama import _checks
+from pyllama.chat.validation import Validator
 from pyllama.errors import InvalidArgumentError
 
 _SUBSCHEMA_MAPS = ("properties", "$defs", "patternProperties")
@@ -28,20 +25,6 @@ _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 MAX_REFERENCE_DEPTH = 1000
 
 
-def _multiple_of(
-    validator: Any, step: float, value: Any, schema: Any
-) -> Iterator[jsonschema.ValidationError]:
-    """In decimal, since as floats 0.07 is no multiple of 0.01."""
-    is_number = validator.is_type(value, "number")
-    if is_number and Fraction(repr(value)) % Fraction(repr(step)):
-        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
-
-
-_Validator = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
-    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
-)
-
-
 class Schema:
     def __init__(
         self, name: str, document: Any, convert: Callable[[str], Any] = json.loads
@@ -51,13 +34,9 @@ class Schema:
         self._convert = convert
         _require_shallow_references(name, self.document)
         try:
-            _Validator.check_schema(self.document)
-        except jsonschema.SchemaError as error:
-            raise InvalidArgumentError(
-                f"{name} is not a valid JSON Schema: {_describe(error)}"
-            ) from None
-        # With a registry of its own, it fetches no remote $ref.
-        self._validator = _Validator(self.document, registry=referencing.Registry())
+            self._validator = Validator(self.text)
+        except ValueError as error:
+            raise InvalidArgumentError(f"{name} is not a valid JSON Schema: {error}") from None
 
     @property
     def top(self) -> dict[str, Any]:
@@ -70,16 +49,14 @@ class Schema:
     def load(self, text: str) -> Any:
         """The value that `text` spells, or a ValueError that says what is wrong with it."""
         try:
-            data = json.loads(text, parse_constant=_refuse)
-            if error := jsonschema.exceptions.best_match(self._validator.iter_errors(data)):
-                raise ValueError(_describe(error))
+            self._validator.check(json.loads(text, parse_constant=_refuse))
             return self._convert(text)
         except pydantic.ValidationError as error:
             problems = (
                 f"{e['msg']} at {'.'.join(map(str, e['loc'])) or 'the top'}" for e in error.errors()
             )
             raise ValueError("; ".join(problems)) from None
-        except (RecursionError, referencing.exceptions.Unresolvable) as error:
+        except RecursionError as error:
             raise ValueError(f"it cannot be checked: {error}") from None
 
 
@@ -192,10 +169,6 @@ def portable(hint: Any, done: dict[type, Any]) -> Any:
     if isinstance(hint, types.GenericAlias):
         return types.GenericAlias(typing.cast(type, hint.__origin__), changed)
     return hint.copy_with(changed)
-
-
-def _describe(error: jsonschema.ValidationError | jsonschema.SchemaError) -> str:
-    return f"{error.message[:300]} at {error.json_path}"
 
 
 def _refuse(constant: str) -> None:

@@ -1,0 +1,142 @@
+"""Checks JSON against a schema in bounded time, since either may come from a stranger.
+
+jsonschema runs patterns in `re`, which can backtrack for hours and holds the GIL. So here they run in
+jsonschema-rs, which gives up. That one does not do the rest, as nothing can stop it among references
+that multiply.
+"""
+
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from fractions import Fraction
+from typing import Any
+
+import jsonschema
+import jsonschema_rs
+import referencing
+import referencing.exceptions
+from jsonschema import Draft202012Validator, ValidationError
+
+MAX_SECONDS = 3
+
+Errors = Iterator[ValidationError]
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Validator:
+    """Draft 2020-12. Every refusal is a ValueError."""
+
+    def __init__(self, text: str) -> None:
+        schema = json.loads(text, object_hook=_without_dialect)
+        try:
+            with _in_time():
+                Draft202012Validator.check_schema(schema, format_checker=_FORMATS)
+        except jsonschema.SchemaError as error:
+            raise ValueError(_describe(error)) from None
+        # jsonschema's code for this keyword runs the other's patterns by itself.
+        self._needs_re = '"unevaluatedProperties":' in text and '"patternProperties":' in text
+        # With a registry of its own, it fetches no remote $ref.
+        self._validator = _Bounded(schema, registry=referencing.Registry())
+
+    def check(self, data: Any) -> None:
+        if self._needs_re:
+            raise ValueError("it cannot be checked: unevaluatedProperties with patternProperties")
+        with _in_time():
+            error = jsonschema.exceptions.best_match(self._validator.iter_errors(data))
+        if error:
+            raise ValueError(_describe(error))
+
+
+def _without_dialect(item: dict[str, Any]) -> dict[str, Any]:
+    """Wherever one is named, jsonschema would go on with its own keywords."""
+    if isinstance(item.get("$schema"), str):
+        del item["$schema"]
+    return item
+
+
+@contextlib.contextmanager
+def _in_time() -> Iterator[None]:
+    _deadline.set(time.thread_time() + MAX_SECONDS)
+    try:
+        yield
+    except (TimeoutError, RecursionError, referencing.exceptions.Unresolvable) as error:
+        raise ValueError(f"it cannot be checked: {error}") from None
+
+
+def _require_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise TimeoutError(f"that takes over {MAX_SECONDS} s")
+
+
+def _timed(keyword: Callable[..., Errors]) -> Callable[..., Errors]:
+    def check(*arguments: Any) -> Errors:
+        _require_time()
+        return keyword(*arguments)
+
+    return check
+
+
+@functools.lru_cache(16)  # one may take 10 MB
+def _compiled(pattern: str) -> jsonschema_rs.Draft202012Validator:
+    return jsonschema_rs.Draft202012Validator({"pattern": pattern})
+
+
+def _is_pattern(value: Any) -> bool:
+    _require_time()
+    return not isinstance(value, str) or bool(_compiled(value))
+
+
+def _matches(pattern: str, text: str) -> bool:
+    _require_time()
+    error = next(_compiled(pattern).iter_errors(text), None)
+    if error and not isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Pattern):
+        raise TimeoutError(f"the pattern {pattern[:100]!r} backtracks too much")
+    return error is None
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and not _matches(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, by_pattern: Any, value: Any, schema: Any) -> Errors:
+    for pattern, inner in by_pattern.items() if isinstance(value, dict) else ():
+        for key in (key for key in value if _matches(pattern, key)):
+            yield from validator.descend(value[key], inner, path=key, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, inner: Any, value: Any, schema: Any) -> Errors:
+    named, patterns = schema.get("properties", {}), schema.get("patternProperties", ())
+    if isinstance(value, dict):
+        rest = {k: v for k, v in value.items() if not any(_matches(p, k) for p in patterns)}
+        stock = Draft202012Validator.VALIDATORS["additionalProperties"]
+        yield from stock(validator, inner, rest, {"properties": named})
+
+
+def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
+    """In decimal, since as floats 0.07 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _describe(error: ValidationError | jsonschema.SchemaError) -> str:
+    return f"{error.message[:300]} at {error.json_path}"
+
+
+_FORMATS = jsonschema.FormatChecker(())
+_FORMATS.checks("regex", raises=ValueError)(_is_pattern)
+
+_KEYWORDS: dict[str, Any] = {
+    **Draft202012Validator.VALIDATORS,
+    "pattern": _pattern,
+    "patternProperties": _pattern_properties,
+    "additionalProperties": _additional_properties,
+    "multipleOf": _multiple_of,
+}
+_Bounded = jsonschema.validators.extend(  # type: ignore[no-untyped-call]
+    Draft202012Validator, {name: _timed(keyword) for name, keyword in _KEYWORDS.items()}
+)
