@@ -1,18 +1,19 @@
 """Checks OpenAI-style messages, and copies them so that the caller's later edits do not matter."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pyllama import _checks
 from pyllama.chat.media_parts import Inline, from_part
-from pyllama.core.media import Media
+from pyllama.core.media import Image, Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 Message = dict[str, Any]
 Messages = str | Sequence[Mapping[str, Any]] | Sequence[object]
 """What the user says, as a str or a list of parts; or a list of message dicts."""
 
+MAX_MEDIA_BYTES = 2**31
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 _FIELDS = ("role", "content", "tool_calls", *_TEXT_FIELDS)
@@ -22,11 +23,38 @@ def checked(messages: Messages) -> list[Message]:
     return decoded(copied(messages))
 
 
-def decoded(messages: list[Message]) -> list[Message]:
-    """Decode the inline media that `copied` left, since that is too slow for an event loop."""
-    for parts in (m["content"] for m in messages if isinstance(m["content"], list)):
-        parts[:] = [p.decode() if isinstance(p, Inline) else p for p in parts]
+def decoded(messages: list[Message], limit: int | None = None) -> list[Message]:
+    """Decode the inline media that `copied` left, since that is too slow for an event loop.
+
+    A few kilobytes can hold a vast image, so together they may take only `limit` bytes.
+    """
+    limit, size = limit or MAX_MEDIA_BYTES, 0
+    for parts in _part_lists(messages):
+        for index, part in enumerate(parts):
+            if isinstance(part, Inline):
+                parts[index] = part.decode()
+                if (size := size + _size(parts[index])) > limit:
+                    raise InvalidArgumentError(
+                        f"{part.label} takes the decoded media over the limit of {limit:,} bytes"
+                    )
     return messages
+
+
+def require_decodable(messages: list[Message]) -> None:
+    """That `decoded` would take their media back, if they were written inline."""
+    size = sum(_size(p) for parts in _part_lists(messages) for p in parts if isinstance(p, Media))
+    if size > MAX_MEDIA_BYTES:
+        raise InvalidArgumentError(
+            f"the media take {size:,} bytes, and a file may hold {MAX_MEDIA_BYTES:,}"
+        )
+
+
+def _part_lists(messages: list[Message]) -> Iterator[list[Any]]:
+    return (m["content"] for m in messages if isinstance(m["content"], list))
+
+
+def _size(media: Any) -> int:
+    return int((media.pixels if isinstance(media, Image) else media.samples).nbytes)
 
 
 def copied(messages: Messages) -> list[Message]:

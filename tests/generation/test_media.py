@@ -120,6 +120,24 @@ def test_a_prompt_and_a_conversation_keep_their_media(tmp_path):
             other.complete(prompt)
 
 
+def test_inline_media_have_a_total_limit_and_no_file_is_written_past_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("pyllama.chat.messages.MAX_MEDIA_BYTES", 2 * 32 * 32 * 3)
+    data = base64.b64encode(saved(PIL.Image.new("RGB", (32, 32), "red"))).decode()
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+    message = {"role": "user", "content": [part]}
+    with open_llm() as llm:
+        talk = llm.conversation(**GREEDY)
+        for call in (llm.chat, llm.render, talk.send):
+            with pytest.raises(pl.InvalidArgumentError, match=r"messages\[2\].*limit of 6,144"):
+                call([message] * 3)
+        talk.send([message] * 2)
+        talk.save(tmp_path / "talk")
+        talk.send(message)
+        with pytest.raises(pl.InvalidArgumentError, match=r"9,216 bytes.*6,144"):
+            talk.save(tmp_path / "talk")
+        assert len(llm.load_conversation(tmp_path / "talk").messages) == 3
+
+
 def test_bad_media_are_refused():
     png = saved(PIL.Image.effect_noise((64, 64), 50))
     header = b"IHDR" + struct.pack(">II", 9000, 9000) + png[24:29]
