@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ Options = Mapping[str, Any]
 _CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 _SMALLEST_SHIFT = 4
 # For Qwen's syntax, upstream repeats this rule even when asked for a single call.
-_ONE_CALL = "\ntool-calls ::= (tool-call space)"
+_REPEATED_CALL = re.compile(r"^(tool-calls ::= \(tool-call\?? space\))\+$", re.MULTILINE)
 
 
 class Preparer:
@@ -217,7 +218,7 @@ class Preparer:
         is_lazy = bool(syntax.trigger_tokens or syntax.trigger_patterns)
         if text := syntax.grammar:
             if not inputs.parallel_tool_calls:
-                text = text.replace(f"{_ONE_CALL}+\n", f"{_ONE_CALL}\n")
+                text = _REPEATED_CALL.sub(r"\1", text)
             state = GrammarState(
                 self._vocab, text, "root", syntax.trigger_patterns, syntax.trigger_tokens
             )

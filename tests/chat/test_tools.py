@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import json
@@ -94,6 +95,23 @@ def test_a_random_model_made_to_call_a_tool_calls_it(name):
     options = {"tool_choice": "switch", "thinking": False, "max_tokens": 200, "seed": 1}
     reply = llm.chat("Hi", tools=[weather, switch], **options)
     assert [(call.name, call.error) for call in reply.tool_calls] == [("switch", None)], reply
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize("family", [name for name, form in FORMATS.items() if form.count > 1])
+def test_a_second_call_is_not_allowed_unless_calls_may_be_parallel(family, tool_choice):
+    form = FORMATS[family]
+    llm = open_llm(form.template)
+    insist, vocab = says(llm, form.calls.replace("One moment.\n", "")), llm.model.vocab
+
+    def try_both(logits, history):
+        logits[vocab.eos] = 500
+        with contextlib.suppress(KeyError):  # once the grammar has led it elsewhere
+            insist(logits, history)
+
+    options = {"tool_choice": tool_choice, "parallel_tool_calls": False, "max_tokens": 300}
+    reply = llm.chat("Hi", tools=[weather], sampler=try_both, seed=0, **options)
+    assert [call.arguments for call in reply.tool_calls] == ARGUMENTS[:1]
 
 
 def test_tool_choice_none_shows_the_tools_and_parses_no_call():
