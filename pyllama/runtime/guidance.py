@@ -2,9 +2,11 @@
 
 import functools
 import json
+import threading
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pyllama.core.engine import Floats
 from pyllama.core.grammar import Reach
@@ -14,14 +16,27 @@ from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.constraints import Constraint
 
 _COMPILED_KEPT = 64
+_LONGEST_PIECE = 32  # bytes
+_LIMITS = LLParserLimits(verbose_errors=False)  # which would quote its whole state
+
+_parked = threading.local()
 
 
 def schema_grammar(schema: str) -> str:
     return LLMatcher.grammar_from_json_schema(
-        schema,
+        json.loads(schema, object_hook=_require_exact_constants),
         defaults={"whitespace_flexible": False},
         overrides={"lenient": False, "coerce_one_of": False},  # either would let invalid text by
     )
+
+
+def _require_exact_constants(item: dict[str, Any]) -> dict[str, Any]:
+    """llguidance holds numbers as doubles, and would have the model write a neighbour."""
+    listed = item.get("enum")
+    for value in (item.get("const"), *(listed if isinstance(listed, list) else ())):
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise InvalidArgumentError(f"the schema cannot be enforced: {value} is beyond 2**53")
+    return item
 
 
 def regex_grammar(regex: str) -> str:
@@ -30,6 +45,7 @@ def regex_grammar(regex: str) -> str:
 
 def choices_grammar(choices: Sequence[str]) -> str:
     literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    literals = literals.replace("\x7f", "\\u007f")  # JSON allows it bare, and Lark does not
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
 
 
@@ -53,15 +69,18 @@ class Guided(Constraint):
         self._check()
 
     def forced(self) -> Sequence[int]:
-        return self._matcher.compute_ff_tokens()
+        tokens = self._matcher.compute_ff_tokens()
+        self._check()
+        return tokens
 
     @property
     def finished(self) -> bool:
         return self._matcher.is_stopped()
 
     def _check(self) -> None:
+        _raise_parked()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]  # the rest is its whole state
+            reason = _readable(self._matcher.get_error())
             raise InvalidArgumentError(f"the constraint cannot go on: {reason}")
 
 
@@ -75,6 +94,7 @@ class Compiler:
             raise UnsupportedError("a constraint needs a vocabulary with an end token")
         self._end_tokens = vocab.end_tokens
         source = TokenizerWrapper(_Tokenizer(vocab, encode, markers))
+        _raise_parked()
         tokenizer = LLTokenizer(source, eos_token=sorted(vocab.end_tokens))
         self._compile = functools.lru_cache(_COMPILED_KEPT)(functools.partial(_compile, tokenizer))
 
@@ -83,13 +103,25 @@ class Compiler:
 
 
 def _compile(tokenizer: LLTokenizer, name: str, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     if not matcher.is_error():
         matcher.compute_bitmask()  # finds out now if it is too complex, or matches nothing
+    _raise_parked()
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        reason = problems[0].partition("\n<state>")[0]
-        raise InvalidArgumentError(f"the {name} cannot be enforced: {reason[:1000]}")
+        raise InvalidArgumentError(f"the {name} cannot be enforced: {_readable(problems[0])}")
     return matcher
+
+
+def _raise_parked() -> None:
+    """What the tokenizer raised while llguidance was calling it: Ctrl-C, or a ClosedError."""
+    if "error" in vars(_parked):
+        raise vars(_parked).pop("error")
+
+
+def _readable(error: str) -> str:
+    if error.startswith("NoExtension"):
+        return "it allows none of the model's tokens"
+    return error.partition("\n<non-verbose/>")[0][:1000]
 
 
 class _Tokenizer:
@@ -105,4 +137,27 @@ class _Tokenizer:
         self._encode = encode
 
     def __call__(self, data: bytes) -> list[int]:
-        return self._encode(data.decode())
+        """llguidance forces these tokens, so they must spell exactly `data`."""
+        try:
+            tokens = self._encode(data.decode())
+        except BaseException as error:  # it would become a panic, and lose its type
+            _parked.error = error
+            return []
+        is_exact = b"".join(self.tokens[token] for token in tokens) == data
+        return tokens if is_exact else self._longest_first(data)
+
+    def _longest_first(self, data: bytes) -> list[int]:
+        """For text that the tokenizer would normalize. It stops at what no token spells."""
+        tokens: list[int] = []
+        while data:
+            starts = (data[:size] for size in range(min(len(data), _LONGEST_PIECE), 0, -1))
+            if not (piece := next((start for start in starts if start in self._by_piece), b"")):
+                break
+            tokens.append(self._by_piece[piece])
+            data = data[len(piece) :]
+        return tokens
+
+    @functools.cached_property
+    def _by_piece(self) -> dict[bytes, int]:
+        special = set(self.special_token_ids)
+        return {piece: token for token, piece in enumerate(self.tokens) if token not in special}

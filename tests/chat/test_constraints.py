@@ -122,6 +122,38 @@ def test_regex_and_choices(llm):
         )
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["".join(map(chr, range(0xA1))), "a▁b ▁", "\u2028\ufeff\uffff"],
+    ids=["low", "▁", "high"],
+)
+def test_a_choice_may_hold_any_character(llm, text):
+    assert llm.complete("Hi", choices=[text]).value == text
+
+
+@pytest.mark.slow  # its vocabulary has 250,000 tokens
+def test_forced_text_survives_a_tokenizer_that_normalizes():
+    path = tiny_model("llama", vocab="nomic-bert-moe", template=None)
+    with pl.LLM(path, n_ctx=64, **EXACT) as llm:
+        assert llm.complete("Hi", choices=["yes  it is"]).value == "yes  it is"
+        assert llm.complete("Hi", schema={"const": {"a": "b"}}).value == {"a": "b"}
+        with pytest.raises(pl.InvalidArgumentError, match="none of the model's tokens"):
+            llm.complete("Hi", choices=["two\nlines"])
+
+
+def test_ctrl_c_while_llguidance_tokenizes_stays_ctrl_c(llm, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    llm.complete([1], choices=["known"])
+    with monkeypatch.context() as patch:
+        patch.setattr(pl.Vocab, "encode", interrupt)
+        for choice in ("known", "new"):
+            with pytest.raises(KeyboardInterrupt):
+                llm.complete([1], choices=[choice])
+    assert llm.complete([1], choices=["new"]).value == "new"
+
+
 @pytest.mark.parametrize("option", [{"choices": ["a", "b"]}, {"grammar": 'root ::= "a" | "b"'}])
 def test_nothing_lets_a_forbidden_token_back_in(llm, option):
     def insist(logits, history):
@@ -188,7 +220,9 @@ def nested(depth):
         ({"schema": {"description": "x" * 10**6}}, "limit is"),
         ({"schema": "json"}, "a type"),
         ({"schema": re.Scanner}, "no JSON Schema"),
+        ({"schema": {"enum": [1, 2**53 + 1]}}, "9007199254740993 is beyond"),
         ({"regex": "a(?=b)"}, "look-around"),
+        ({"regex": r"[^\s\S]"}, "none of the model's tokens"),
         ({"choices": "yes"}, "list"),
         ({"choices": []}, "empty"),
         ({"choices": ["a"], "regex": "a"}, "together"),
