@@ -4,6 +4,7 @@ It has no lock: a reader that is slow, interrupted or garbage-collected can neve
 """
 
 import contextlib
+import copy
 import itertools
 import os
 import threading
@@ -11,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from pyllama.core.stepper import Flag
 from pyllama.errors import ClosedError, Error
@@ -95,10 +96,21 @@ class Channel:
         _wake(self._on_end)
         self.on_change()
 
-    def forget_error(self) -> None:
-        """Once a reader has it. Its traceback may lead back here, and so would keep all alive."""
-        outcome = Error("the request failed")
-        self._endings[:] = [self.ending._replace(outcome=outcome)]
+    def raise_error(self) -> None:
+        """Once it has ended. The first reader gets the error itself, and later ones a copy."""
+        if isinstance(self.ending.outcome, BaseException):
+            raise self._take_error()
+
+    def require_success(self) -> None:
+        """For a job that has ended and has no reader, so that only closing can have cancelled it."""
+        self.raise_error()
+        if self.ending.outcome == "cancelled":
+            raise ClosedError("this LLM is closed")
+
+    def _take_error(self) -> BaseException:
+        error = cast(BaseException, self.ending.outcome)
+        self._endings[:] = [self.ending._replace(outcome=detached(error))]
+        return error
 
     def cancel(self) -> None:
         if not self.ended:
@@ -158,6 +170,18 @@ class Changes:
 
     def announce(self) -> None:
         _wake(self._wakers)
+
+
+def detached(error: BaseException) -> BaseException:
+    """A copy with no traceback, to keep in place of an error that is raised.
+
+    A traceback leads back to whatever keeps the error, and that cycle would hold an LLM's memory until
+    the next collection.
+    """
+    try:
+        return copy.copy(error)
+    except Exception:  # its class cannot be called with its own args
+        return Error(f"the request failed with {error!r}")
 
 
 def _nothing() -> None:

@@ -171,17 +171,17 @@ class Generation(Job):
 
 
 class Scoring(Job):
-    """Gives the likelihood of each of the given tokens, from `wanted` on."""
+    """Gives the likelihood of each of the given tokens from `wanted` on, and the `top` in its place."""
 
     def __init__(
-        self, channel: Channel, tokens: list[int], wanted: int, blend: Blend = _PLAIN
+        self, channel: Channel, tokens: list[int], wanted: int, blend: Blend, top: int = 0
     ) -> None:
         super().__init__(channel, tokens[:-1], wanted, blend=blend)  # nothing follows the last
-        self._scored = tokens
+        self._scored, self._top = tokens, top
 
     def observe(self, logits: Floats) -> None:
         token = self._scored[self.wanted]
-        self.channel.put(Piece(b"", (token,), (likelihood(logits, token, 0),)))
+        self.channel.put(Piece(b"", (token,), (likelihood(logits, token, self._top),)))
         self.wanted += 1
         if self.wanted == len(self._scored):
             self.channel.end("stop")

@@ -79,10 +79,7 @@ class Worker:
                 self.submit(job)
             for following, job in enumerate(jobs, window):
                 job.channel.wait()
-                if isinstance(outcome := job.channel.ending.outcome, BaseException):
-                    raise outcome
-                if outcome == "cancelled":
-                    raise ClosedError("this LLM is closed")
+                job.channel.require_success()
                 if following < len(jobs):
                     self.submit(jobs[following])
         finally:

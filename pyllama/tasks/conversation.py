@@ -67,11 +67,7 @@ class Conversation:
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
         """Say something, run the tools that the model calls, and return its last reply."""
-        turn = self.stream(message, schema=schema, **options)
-        try:
-            return turn.result()
-        finally:
-            turn._forget_error()
+        return self.stream(message, schema=schema, **options).result()
 
     async def asend(
         self,
@@ -80,11 +76,7 @@ class Conversation:
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
-        turn = self.stream(message, schema=schema, **options)
-        try:
-            return await turn.aresult()
-        finally:
-            turn._forget_error()
+        return await self.stream(message, schema=schema, **options).aresult()
 
     def stream(
         self,
@@ -123,6 +115,7 @@ class Conversation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `LLM.load_conversation`, or leave the old one whole."""
+        chat_messages.require_decodable(self._messages)
         record = conversation_file.Record(
             self._messages,
             [tool.definition for tool in self._options["tools"]],

@@ -50,4 +50,6 @@ def run_many(
     finally:
         for stream in streams.values():
             stream.cancel()
-    return [results[index] for index in range(len(items))]
+    return [
+        results.pop(index) for index in range(len(items))
+    ]  # an error's traceback has this frame

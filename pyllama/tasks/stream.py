@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pyllama.core.handle import Closeable
 from pyllama.tasks.results import Chunk, Reply, Value
@@ -51,7 +51,6 @@ class Stream(Cancellable, Generic[Value]):
         self._transcript = transcript
         self._channel = transcript.channel
         self._owner = owner  # keeps the LLM running
-        self._errors: list[BaseException] = []
 
     @property
     def id(self) -> int:
@@ -61,16 +60,10 @@ class Stream(Cancellable, Generic[Value]):
     def result(self) -> Reply[Value]:
         """Wait for the whole reply."""
         self._channel.wait()
-        if failure := self._failure():
-            del self  # see `_failure`
-            raise failure.pop()
         return self._transcript.reply()
 
     async def aresult(self) -> Reply[Value]:
         await self._channel.await_()
-        if failure := self._failure():
-            del self
-            raise failure.pop()
         transcript = self._transcript
         if transcript.parser or transcript.convert:
             return await in_own_thread(transcript.reply)
@@ -88,9 +81,6 @@ class Stream(Cancellable, Generic[Value]):
                 if pause := transcript.pause:
                     time.sleep(pause)
                 transcript.update()
-        if isinstance(chunk, list):
-            del self
-            raise chunk.pop()
         return chunk
 
     async def __anext__(self) -> Chunk:
@@ -106,30 +96,27 @@ class Stream(Cancellable, Generic[Value]):
                     await in_own_thread(transcript.update)
                 else:
                     transcript.update()
-        if isinstance(chunk, list):
-            del self
-            raise chunk.pop()
         return chunk
 
-    def _take(self, stop: type[Exception]) -> Chunk | list[BaseException] | None:
+    def _take(self, stop: type[Exception]) -> Chunk | None:
         complete = self._transcript.complete
         try:
             return self._transcript.unread.popleft()
         except IndexError:
             if not complete:
                 return None
-        return self._failure() or [stop()]
+        self._channel.raise_error()
+        raise stop
 
-    def _failure(self) -> list[BaseException]:
-        """The error, in a list to pop it from.
 
-        No frame of its traceback may lead back to it, or the cycle would keep the LLM's memory until
-        the next collection. So the stream alone holds it, and whoever raises it lets go of the stream.
-        """
-        if isinstance(outcome := self._channel.ending.outcome, BaseException):
-            self._errors.append(outcome)
-            self._channel.forget_error()
-        return self._errors[:1]
+async def unvalidated_reply(stream: Stream[Any]) -> Reply[Any]:
+    """For a front that shows neither `value` nor a call's `error`, which here mean nothing.
+
+    A stranger's schema can make each check take seconds.
+    """
+    await stream._channel.await_()
+    stream._transcript.convert, stream._transcript.tools = None, {}
+    return await stream.aresult()
 
 
 async def in_own_thread(function: Callable[[], T]) -> T:
@@ -138,6 +125,7 @@ async def in_own_thread(function: Callable[[], T]) -> T:
     from concurrent.futures import ThreadPoolExecutor
 
     thread = ThreadPoolExecutor(1, "pyllama-output")
-    future = thread.submit(contextvars.copy_context().run, function)
-    thread.shutdown(wait=False)
-    return await asyncio.wrap_future(future)
+    try:  # the future has no name here, or its error's traceback would make a cycle with it
+        return await asyncio.wrap_future(thread.submit(contextvars.copy_context().run, function))
+    finally:
+        thread.shutdown(wait=False)

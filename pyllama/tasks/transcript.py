@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from pyllama import _checks
 from pyllama.chat.parsing import Call, Delta, Parser, Parts
@@ -63,12 +63,10 @@ class Transcript:
 
     def reply(self) -> Reply[Any]:
         """Once the channel has ended."""
-        outcome = self.channel.ending.outcome
-        if isinstance(outcome, BaseException):
-            raise outcome
+        self.channel.raise_error()
         with self._lock:
             self.update()
-            self._reply = self._reply or self._build(outcome)
+            self._reply = self._reply or self._build(cast(Reason, self.channel.ending.outcome))
             return self._reply
 
     def _decode(self, pieces: list[Piece], ended: bool) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic
 
 from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.channel import detached
 from pyllama.tasks.results import Chunk, Reply, Value
 from pyllama.tasks.stream import Cancellable, Stream, in_own_thread
 
@@ -59,13 +60,6 @@ class Turn(Cancellable, Generic[Value]):
     @property
     def _is_over(self) -> bool:
         return self._ending is not None or self._cancelled.is_set()
-
-    def _forget_error(self) -> None:
-        """For a turn with no later reader. The traceback leads back here, and would keep the LLM."""
-        if isinstance(self._step, Stream):
-            self._step._errors.clear()
-        if isinstance(self._ending, BaseException):
-            self._ending = None
 
     def _drive(self, *, chunks: bool) -> Chunk | None:
         with _Driving(self):
@@ -115,7 +109,7 @@ class Turn(Cancellable, Generic[Value]):
     def _reply(self) -> Reply[Value]:
         assert self._ending is not None
         if isinstance(self._ending, BaseException):
-            raise self._ending
+            raise detached(self._ending)
         return self._ending
 
 
@@ -132,7 +126,7 @@ class _Driving:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._turn.cancel()
-            self._turn._ending = error
+            self._turn._ending = detached(error)
         self._turn._driving.release()
 
 

@@ -4,11 +4,20 @@ import gc
 import gguf
 import numpy as np
 import pytest
-from support import EXACT, TOLERANCE, Gate, error_from_fresh, random_tokens, run_python
+from support import (
+    EXACT,
+    TOLERANCE,
+    Gate,
+    error_from_fresh,
+    fresh_logprobs,
+    random_tokens,
+    run_python,
+)
 from tiny.files import new_path, read_fields, write
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama.server.completions import prompt_logprobs
 
 PROMPT = random_tokens(40)
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "logprobs": 3}
@@ -80,6 +89,15 @@ def test_requests_with_different_adapters_equal_weights_merged_by_hand(llm, weig
             assert error_from_fresh(reference, PROMPT, reply) < TOLERANCE
             assert reply.usage.cached_tokens == cached
         assert error_from_fresh(llm.model, PROMPT, reply) > 30 * TOLERANCE
+
+
+def test_a_prompts_logprobs_come_from_the_default_adapters(llm, weights):
+    llm.adapters = lora_file(factors(weights, 0))
+    entries = asyncio.run(prompt_logprobs(llm, PROMPT, 1))
+    rows = fresh_logprobs(merged(weights, {0: 1}), PROMPT, 1)
+    expected = [row[token] for row, token in zip(rows, PROMPT[1:], strict=False)]
+    assert [entry.logprob for entry in entries] == pytest.approx(expected, abs=TOLERANCE)
+    assert [entry.top[0][0] for entry in entries] == rows[:-1].argmax(axis=1).tolist()
 
 
 def test_a_control_vector_equals_a_bias_on_its_layer(llm, weights):

@@ -92,7 +92,7 @@ def test_end_tokens(llm, model):
     assert tokens(llm, logit_bias=end, ignore_eos=True) == tokens(llm)
 
 
-def test_logprobs_are_those_of_the_raw_logits_with_no_bos():
+def test_logprobs_and_scores_are_those_of_the_raw_logits_with_no_bos():
     with pl.LLM(tiny_model("llama", vocab="gpt-2"), **EXACT) as llm:
         prompt = llm.model.vocab.encode("One two three")
         options = {"temperature": 2, "logit_bias": {7: 9}, "repeat_penalty": 2}
@@ -103,6 +103,13 @@ def test_logprobs_are_those_of_the_raw_logits_with_no_bos():
         best = fresh_logprobs(llm.model, prompt)[0].argsort()[::-1][:5]
         assert [token for token, _ in reply.logprobs[0].top] == best.tolist()
         assert llm.complete("One", max_tokens=1).logprobs is None
+        rows = fresh_logprobs(llm.model, prompt, 1)
+        expected = [rows[0][prompt[1]], rows[1][prompt[2]]]
+        (score,) = llm.score("One", [" two three"])
+        assert score.token_logprobs == pytest.approx(expected, abs=TOLERANCE)
+        assert math.log(llm.perplexity("One two three")) == pytest.approx(
+            -sum(expected) / 2, abs=TOLERANCE
+        )
 
 
 def test_usage_and_timings(llm):

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 from pyllama import _checks
 from pyllama._progress import Progress, reporting
-from pyllama.core import context_params
+from pyllama.core import fitting
 from pyllama.core.handle import Closeable
 from pyllama.core.options import MAX_BATCH, ModelOptions
 from pyllama.core.pooler import Pooler, Pooling
 from pyllama.errors import ClosedError
 from pyllama.sources import Source
 from pyllama.sources.model import Model
+from pyllama.tasks.encoding.inputs import Inputs
 from pyllama.tasks.encoding.tokenizer import Tokenizer
 from pyllama.tasks.encoding.turns import Turns, Work
 from pyllama.tasks.setup import LLMOptions, open_model
@@ -67,7 +68,9 @@ class EncoderTask(Closeable):
         with ExitStack() as owned:
             self.model = open_model(source, loading, progress, owned)
             yield owned
-            self.n_ctx, self.max_tokens = _limits(self.model, n_ctx)
+            self.n_ctx, self.max_tokens = _limits(
+                self.model, n_ctx, {**given, "pooling": self._pooling}
+            )
             self._tokenizer = Tokenizer(self.model.vocab, self.n_ctx, self._template)
             self._settings = given
             self._by_process = {os.getpid(): self._start()}
@@ -104,8 +107,21 @@ class EncoderTask(Closeable):
             return await self._turns.arun(work, report)
 
 
-def _limits(model: Model, asked: int | None) -> tuple[int, int]:
-    n_ctx = context_params.sizes(model, asked, 1, None)[0]
+def tokens_read(
+    task: EncoderTask,
+    texts: list[str],
+    *,
+    truncate: bool,
+    prompt: str = "",
+    query: str | None = None,
+) -> int:
+    """How many tokens a call reads, for a front that reports usage."""
+    inputs = Inputs(task._tokenizer, "texts", texts, task._cut(truncate), prompt, query)
+    return sum(len(inputs.input(index).tokens) for index in range(len(inputs)))
+
+
+def _limits(model: Model, asked: int | None, settings: Mapping[str, Any]) -> tuple[int, int]:
+    n_ctx = fitting.text_length(model, asked, settings)
     if "position_embd.weight" in model._header.tensors:  # a table, with no more rows than this
         n_ctx = min(n_ctx, model.n_ctx_train)
     tuned = model.metadata.get("pyllama.max_tokens")
