@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pyllama import _checks
 from pyllama._progress import Progress
 from pyllama.errors import InvalidArgumentError, ModelError
 from pyllama.sources import local
@@ -23,7 +24,7 @@ def located(
     """Open a source. Inside, the errors of the system and of the hub's client become ours."""
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise InvalidArgumentError(f"source must be a path or a model's name, not {source!r}")
+        raise _checks.invalid("source", "a path or a model's name", source)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InvalidArgumentError(f"progress must be a bool or a callable, not {progress!r}")
 
