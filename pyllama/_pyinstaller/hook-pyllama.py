@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from PyInstaller.utils.hooks import collect_submodules
+from PyInstaller.utils.hooks import collect_submodules, copy_metadata
 
 import pyllama
 from pyllama.capi import LIBRARY_DIR, _cffi, _native
@@ -22,6 +22,7 @@ binaries = [
     *((str(file), "pyllama/capi/lib") for file in LIBRARY_DIR.iterdir()),
 ]
 datas = [
+    *copy_metadata("pyllama-cffi", recursive=True),  # llguidance, for one, looks up its own version
     (str(Path(pyllama.__file__).with_suffix(".pyi")), "pyllama"),
     (str(LIBRARY_DIR.with_name("stamp.txt")), "pyllama/capi"),
     (str(LIBRARY_DIR.with_name("licenses")), "pyllama/capi/licenses"),

@@ -3,14 +3,13 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from pyllama import _checks
-from pyllama.capi import lib
-from pyllama.core import context_params, footprint, room
+from pyllama.core import context_params, room
 from pyllama.core.engine import Pointer
 from pyllama.core.footprint import HOST
+from pyllama.core.gauge import Gauge, at_most
 from pyllama.core.model import ModelFile
 from pyllama.core.options import ContextOptions
 
@@ -81,15 +80,14 @@ def choose(choices: Sequence[Sizes], plans: Callable[[Sizes], Sequence[Plan]]) -
     if len(choices) == 1 or any(model._settings.get("vocab_only") for model in models):
         return choices[0]
     free = room.free_on(gpu for model in models for gpu in model._loader.placement.gpus)
-    at_most = sum(plan.model.weight_bytes + _at_most(plan.model, plan.params()) for plan in wanted)
-    if at_most <= _HEADROOM * min(free.values()):
+    most = sum(plan.model.weight_bytes + at_most(plan.model, plan.params()) for plan in wanted)
+    if most <= _HEADROOM * min(free.values()):
         return choices[0]
 
     tried: list[tuple[Sizes, Counter[str]]] = []
-    with ExitStack() as stack:
-        shells = [stack.enter_context(model._loader.shell()) for model in models]
+    with Gauge() as gauge:
         for choice in choices:
-            needed, mapped = _measure(shells, plans(choice))
+            needed, mapped = _measure(gauge, plans(choice))
             tried.append((choice, needed))
             if not room.short_of(needed, _budget(free, mapped)):
                 break
@@ -102,18 +100,18 @@ def choose(choices: Sequence[Sizes], plans: Callable[[Sizes], Sequence[Plan]]) -
 
 def require_room(model: ModelFile, params: Pointer) -> None:
     free = room.free_on(model._loader.placement.gpus)
-    if _at_most(model, params) > min(free.values()):
-        with model._loader.shell() as shell:
-            needed = footprint.measure(shell, params).context
+    if at_most(model, params) > min(free.values()):
+        with Gauge() as gauge:
+            needed = gauge.measure(model, params).context
         room.require(f"a context of {params.n_ctx:,} tokens", needed, free, _ADVICE)
 
 
-def _measure(shells: Sequence[Pointer], plans: Sequence[Plan]) -> tuple[Counter[str], int]:
+def _measure(gauge: Gauge, plans: Sequence[Plan]) -> tuple[Counter[str], int]:
     """What the contexts need on each device, and the bytes of weights that stay in their files."""
     needed: Counter[str] = Counter()
     mapped = 0
-    for shell, plan in zip(shells, plans, strict=True):
-        needs = footprint.measure(shell, plan.params())
+    for plan in plans:
+        needs = gauge.measure(plan.model, plan.params())
         needed += needs.context
         mapped += needs.mapped[HOST] if plan.model._loader.maps_weights else 0
     return needed, mapped
@@ -125,17 +123,6 @@ def _budget(free: Mapping[str, int], mapped: int) -> dict[str, int]:
     if mapped < budget[HOST]:
         budget[HOST] -= mapped
     return budget
-
-
-def _at_most(model: ModelFile, params: Pointer) -> int:
-    """A context's bytes, generously. Measuring loads the vocabulary again, which is worth skipping."""
-    with model._handle.lock:
-        heads = max(lib.llama_model_n_head(model.handle), 1)
-    width = max(model.n_embd, 256 * heads)
-    # A recurrent state is as large as some hundreds of tokens.
-    cache = 2 * model.n_layer * width * (params.n_ctx + 512 * params.n_seq_max)
-    compute = params.n_ubatch * (2 * (heads + 2) * params.n_ctx + 2 * len(model.vocab) + 64 * width)
-    return int(4 * (cache + compute))
 
 
 def _spelled(choice: Sizes) -> str:

@@ -29,10 +29,12 @@ def fill(source, n_ctx, n_seq=1, load_mode=None, repack=None, **settings):
     model = pl.Model(source, gpu_layers=0, load_mode=load_mode, repack=repack)
     context = pl.Context(model, n_ctx=n_ctx, n_seq=n_seq, threads=1, **settings)
     batch = pl.Batch(context)
-    for seq in range(min(n_seq, 2)):
-        batch.clear()
-        batch.add([5 + position % 200 for position in range(n_ctx)], seq=seq)
-        context.decode(batch)
+    batch.add([5 + position % 200 for position in range(n_ctx - 1)])
+    context.decode(batch)
+    batch.clear()
+    for seq in range(n_seq):
+        batch.add([5], seq=seq)
+    context.decode(batch)
     return context
 
 

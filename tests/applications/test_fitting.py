@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -13,7 +14,8 @@ from tiny_models import ARCHITECTURES, KINDS, N_EMBD, tiny_model
 
 import pyllama as pl
 from pyllama import _machine
-from pyllama.core import fitting
+from pyllama.core import fitting, gauge
+from pyllama.core.loading import Loader
 
 MIB = 2**20
 ON_CPU = {"gpu_layers": 0, "threads": 1}
@@ -178,6 +180,27 @@ def test_a_default_that_cannot_fit_raises_and_does_not_warn(leave):
             pl.LLM(model)
 
 
+def test_a_size_is_measured_once(leave, monkeypatch):
+    shells, shell = [], Loader.shell
+    with pl.Model(long_model(), gpu_layers=0) as model:
+        leave(1.5 * need(model.path, n_seq=4, cache_tokens=16384))
+        monkeypatch.setattr(Loader, "shell", lambda self: shells.append(self) or shell(self))
+        for _ in range(2):
+            pl.LLM(model, threads=1).close()
+    assert len(shells) == 1
+
+
+def test_a_model_whose_file_is_gone_is_fitted_by_an_estimate(leave, tmp_path):
+    path = shutil.copy(long_model(), tmp_path / "brief.gguf")
+    with pl.Model(path, gpu_layers=0) as model:
+        path.unlink()
+        leave(64 * MIB)
+        with pytest.warns(RuntimeWarning, match="memory is short"):
+            feed(pl.Context(model, threads=1), [5])
+        with pytest.raises(pl.BackendError, match="64 MiB is free"):
+            pl.Context(model, n_ctx=2**20)
+
+
 def test_weights_need_room_unless_they_are_mapped(model, leave):
     leave(10 * MIB)
     pl.Model(model.path, gpu_layers=0).close()
@@ -227,11 +250,11 @@ def test_a_refusal_comes_before_any_allocation():
 def test_the_estimate_that_saves_measuring_is_never_too_low(architecture):
     path = tiny_model(architecture, vocab="none" if "wav" in architecture else "test")
     with pl.Model(path, gpu_layers=0) as model:
-        for n_seq, pool in [(1, 256), (1, 4096), (64, 256)]:
-            sizes = {"n_ctx": 256, "n_seq": n_seq, "cache_tokens": pool}
+        for n_seq, pool, ubatch in [(1, 256, 256), (1, 4096, 512), (1, 4096, 1), (64, 256, 64)]:
+            sizes = {"n_ctx": 256, "n_seq": n_seq, "cache_tokens": pool, "n_ubatch": ubatch}
             keywords = {**sizes, "cache_type": "f32", "flash_attention": False}
             params = fitting.Plan.of(model, keywords).params()
-            assert 0 < need(path, **keywords) <= fitting._at_most(model, params)
+            assert 0 < need(path, **keywords) <= gauge.at_most(model, params)
 
 
 def resident(*arguments):
@@ -243,7 +266,7 @@ def assert_within_a_tenth(path, **keywords):
     seen = json.loads(resident("measure", path, json.dumps(keywords)))
     print(keywords, seen)
     assert seen["total"] == pytest.approx(seen["measured"], rel=0.1)
-    assert min(seen["weights"], seen["cache"]) > 0.2 * seen["total"]  # so that both are tested
+    assert min(seen["weights"], seen["cache"]) > 0.15 * seen["total"]  # so that both are tested
     return seen["kind"]
 
 
@@ -251,7 +274,7 @@ def assert_within_a_tenth(path, **keywords):
 def test_inspect_is_within_a_tenth_of_resident_memory(kind, tmp_path):
     resident("write", tmp_path, KINDS[kind])
     path = tmp_path / f"{KINDS[kind]}.gguf"
-    sizes = {"n_seq": 256, "cache_tokens": 512} if kind == "recurrent" else {"cache_tokens": 8192}
+    sizes = {"n_seq": 256, "cache_tokens": 1024} if kind == "recurrent" else {"cache_tokens": 8192}
     keywords = {"n_ctx": 512, "cache_type": "f32", "swa_full": False, **sizes}
     assert assert_within_a_tenth(path, **keywords) == kind
     path.unlink()

@@ -80,7 +80,7 @@ def test_a_frozen_program_runs_from_another_folder(pyinstaller, tmp_path):
     damaged = tmp_path / "damaged.gguf"  # the engine aborts on a token that is listed twice
     damaged.write_bytes(model.read_bytes().replace(b"<0x42>", b"<0x41>", 1))
     exotic = write_checkpoint(tmp_path / "exotic")
-    edit_json(exotic / "config.json", architectures=["GPT2LMHeadModel"])
+    edit_json(exotic / "config.json", architectures=["MambaForCausalLM"])
     arguments = [model, damaged, write_checkpoint(tmp_path / "tiny"), exotic, json.dumps(EXACT)]
     bare = {"PYLLAMA_CACHE": str(tmp_path / "cache"), "PYTHONUTF8": "1", "LC_ALL": "C.UTF-8"}
     result = run(moved / "program", *arguments, cwd=elsewhere, env=bare)

@@ -126,6 +126,14 @@ def test_a_kill_keeps_the_old_file_and_the_next_run_clears_up(job, old, checkpoi
     assert set(old.parent.iterdir()) == {old, other}
 
 
+def test_a_frozen_program_does_not_start_itself_to_convert(checkpoint, old, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    edit_json(checkpoint / "config.json", architectures=["MambaForCausalLM"])
+    with pytest.raises(ModelError, match="frozen program cannot run"):
+        convert(checkpoint, old)
+    assert_untouched(old)
+
+
 def test_a_child_ends_with_its_parent(tmp_path):
     (tmp_path / "convert_hf_to_gguf.py").write_text(
         "import os, time; print(os.getpid(), flush=True); time.sleep(60)"
