@@ -16,6 +16,7 @@ from pyllama.cli.options import Keywords
 from pyllama.tasks import text_files
 from pyllama.tasks.text_files import Line
 
+_SHAPE_ANSWERS = ("template", "loras", "control_vectors")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")  # an array too, which must not pass for prompts
 
@@ -44,7 +45,6 @@ _JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")  # an array too, which must not
 @shared.model_options
 @shared.cache_options
 @shared.llm_options
-@shared.adapter_options
 def batch(
     file: BinaryIO | None,
     source: str | None,
@@ -58,7 +58,6 @@ def batch(
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
-    adapters: Keywords,
 ) -> None:
     """Answer every line of a file, in order.
 
@@ -81,14 +80,14 @@ def batch(
             results_file.require_distinct(file, sink := sys.stdout.buffer)
         else:
             sink = owned.enter_context(results_file.claimed(path, file))
-        llm = models.open_llm(source, parallel=parallel, **settings, **llm_settings)
-        owned.enter_context(llm)
-        blend = models.open_adapters(llm.model, adapters)
-        defaults = Defaults(complete, system, {**options, "adapters": blend})
+        defaults = Defaults(complete, system, options)
         defaults.check()
+        llm = owned.enter_context(
+            models.open_llm(source, parallel=parallel, **settings, **llm_settings)
+        )
 
         # All that decides the answers. Devices and sizes may change between runs.
-        asked = [is_json, complete, system, options, adapters, llm_settings.get("template")]
+        asked = [is_json, complete, system, options, *map(llm_settings.get, _SHAPE_ANSWERS)]
         results = results_file.Results(sink, llm.model, asked)
         if path is not None:
             results.resume(lines, path)

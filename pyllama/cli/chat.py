@@ -19,7 +19,6 @@ from pyllama.cli.options import Keywords
 @shared.model_options
 @shared.cache_options
 @shared.llm_options
-@shared.adapter_options
 def chat(
     source: str | None,
     system: str | None,
@@ -28,7 +27,6 @@ def chat(
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
-    adapters: Keywords,
 ) -> None:
     """Talk with a model. Type /help there for its commands.
 
@@ -39,7 +37,6 @@ def chat(
     if system is not None and load is not None:
         raise click.UsageError("A saved conversation has its own system message: drop --system.")
     with models.open_llm(source, parallel=1, **settings, **llm_settings) as llm:
-        options["adapters"] = models.open_adapters(llm.model, adapters)
         session = Session(llm, system, options, as_json=as_json)
         if load is not None:
             session.load(load)

@@ -28,7 +28,7 @@ def file_options(command: Command) -> Command:
 def piped(wanted: str) -> BinaryIO:
     """Stdin, unless that would leave someone at a terminal waiting for nothing."""
     if sys.stdin.isatty():
-        raise click.UsageError(f"Give {wanted} as an argument, with --input, or through a pipe.")
+        raise click.UsageError(f"Give {wanted}, or pipe something in.")
     return sys.stdin.buffer
 
 
@@ -38,7 +38,7 @@ def one_text(text: str | None, file: BinaryIO | None, encoding: str, wanted: str
         text, file = None, file or sys.stdin.buffer
     if text is not None and file is None:
         return text
-    read = text_files.whole(file or piped(wanted), encoding, "the input")
+    read = text_files.whole(file or piped(f"{wanted} or --input"), encoding, "the input")
     return read if text is None else f"{text}\n\n{read}"
 
 
@@ -48,7 +48,7 @@ def many_texts(
     """The arguments and then the file's lines, each after what an error should call it."""
     if list(texts) == ["-"]:
         texts, file = [], file or sys.stdin.buffer
-    source = file or (None if texts else piped(wanted))  # now, before a model is loaded
+    source = file or (None if texts else piped(f"{wanted} or --input"))  # before a model loads
 
     def read() -> Iterator[tuple[str, str]]:
         yield from ((f"text {number}", text) for number, text in enumerate(texts, 1))

@@ -8,9 +8,13 @@ import click
 _WORD = re.compile(r"(?<!\S)(?P<name>[a-z_]+)(?P<value>=True|=)?(?=[\s,:;']|\.?$)")
 
 
-def as_flags(message: str, command: click.Command) -> str:
+def flags_of(command: click.Command) -> dict[str | None, str]:
     options = (p for p in command.params if isinstance(p, click.Option))
-    flags = {option.name: max(option.opts, key=len) for option in options}
+    return {option.name: max(option.opts, key=len) for option in options}
+
+
+def as_flags(message: str, command: click.Command) -> str:
+    flags = flags_of(command)
 
     def replace(word: re.Match[str]) -> str:
         name, value = word["name"], word["value"]

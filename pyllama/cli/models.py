@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyllama as pl  # which loads each name on first use, so that --help stays quick
 from pyllama.cli import terminal
-from pyllama.cli.options import Keywords
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,13 +22,18 @@ def source_or_default(source: str | None) -> str:
     return DEFAULT_MODEL
 
 
-def open_llm(source: str | None, **settings: Any) -> pl.LLM:
-    return pl.LLM(source_or_default(source), progress=terminal.shows_progress(), **settings)
-
-
-def open_adapters(model: pl.Model, adapters: Keywords) -> dict[Any, float]:
-    """The value for `adapters=`."""
-    kinds = {"loras": pl.Adapter, "control_vectors": pl.ControlVector}
-    return {
-        kinds[kind](model, path): scale for kind, files in adapters.items() for path, scale in files
-    }
+@contextmanager
+def open_llm(
+    source: str | None,
+    *,
+    loras: Iterable[tuple[str, float]] = (),
+    control_vectors: Iterable[tuple[str, float]] = (),
+    **settings: Any,
+) -> Iterator[pl.LLM]:
+    with pl.LLM(source_or_default(source), progress=terminal.shows_progress(), **settings) as llm:
+        llm.adapters = {
+            kind(llm.model, path): scale
+            for kind, files in [(pl.Adapter, loras), (pl.ControlVector, control_vectors)]
+            for path, scale in files
+        }
+        yield llm

@@ -126,11 +126,6 @@ llm_options = bundle(
     draft=click.option(
         "--draft", type=_draft, metavar="SOURCE|none", help="A smaller model that guesses ahead."
     ),
-)
-"""`llm_settings`, for `LLM` alone."""
-
-adapter_options = bundle(
-    "adapters",
     loras=click.option(
         "--lora",
         "loras",
@@ -148,7 +143,7 @@ adapter_options = bundle(
         help="A control vector. Repeatable.",
     ),
 )
-"""`adapters`, for `models.open_adapters`."""
+"""`llm_settings`, for `models.open_llm` alone."""
 
 generation_options = bundle(
     "options",

@@ -25,7 +25,6 @@ from pyllama.cli.options import Keywords
 @shared.model_options
 @shared.cache_options
 @shared.llm_options
-@shared.adapter_options
 def run(
     prompt: str | None,
     source: str | None,
@@ -39,7 +38,6 @@ def run(
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
-    adapters: Keywords,
 ) -> None:
     """Stream the answer to a prompt.
 
@@ -58,7 +56,6 @@ def run(
     messages.append({"role": "user", "content": [*media, text] if media else text})
 
     with models.open_llm(source, parallel=1, **settings, **llm_settings) as llm:
-        options["adapters"] = models.open_adapters(llm.model, adapters)
         if complete:
             stream = llm.stream_complete(text, **options)
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import pyllama as pl
-from pyllama.cli import models, options, terminal
+from pyllama.cli import keywords, models, options, terminal
 from pyllama.cli.options import Keywords
 from pyllama.errors import Error
 
@@ -69,6 +69,14 @@ _limit_options = options.bundle(
     metavar="NAME",
     help="A name that the server goes by, or *. Repeatable.",
 )
+@click.option(
+    "--shutdown-timeout",
+    type=click.IntRange(0, 86_400),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long requests may go on after SIGTERM or Ctrl-C.",
+)
 @_limit_options
 @_sharing_options
 @options.model_options
@@ -83,6 +91,7 @@ def serve(
     api_key: str | None,
     allow_origins: tuple[str, ...],
     allow_hosts: tuple[str, ...],
+    shutdown_timeout: int,
     limits: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
@@ -101,13 +110,13 @@ def serve(
         "allow_origins": access.checked_origins(allow_origins),
         "allow_hosts": access.checked_hosts(allow_hosts),
     }
-    with ExitStack() as owned:
-        listener = owned.enter_context(listening.listen(host, port))
+    with listening.listen(host, port) as listener, ExitStack() as owned:
         served = _open(owned, source, embedding, reranker, settings, llm_settings)
         app = create_app(**served, **rules, **limits)
         if api_key is None and not access.is_loopback(listener.getsockname()[0]):
             terminal.complain("other machines can reach this server, and it has no --api-key")
-        listening.run(app, listener, lambda url: terminal.note(f"Serving on {url}"))
+        server = listening.Server(app, shutdown_timeout, on_timeout=owned.close)
+        server.run_until_signal(listener, lambda url: terminal.note(f"Serving on {url}"))
 
 
 def _open(
@@ -126,7 +135,7 @@ def _open(
         served |= {"llm": owned.enter_context(llm), "llm_name": _name(source)}
         settings = {name: value for name, value in settings.items() if name in _PLACEMENT}
     elif llm_settings:
-        raise click.UsageError(f"--{min(llm_settings).replace('_', '-')} needs --model")
+        raise click.UsageError(f"{keywords.flags_of(serve)[min(llm_settings)]} needs --model")
     for role, kind, named in [
         ("embedder", pl.Embedder, embedding),
         ("reranker", pl.Reranker, reranker),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from pyllama.chat.parsing import ToolCallDelta
@@ -18,7 +19,7 @@ from pyllama.tasks.stream import Stream
 
 MAX_MEDIA_BYTES = 2**29
 # Clients send a reply back with what they, or OpenAI, added to it.
-_NOT_FOR_THE_MODEL = ("parsed", "annotations")
+_NOT_FOR_THE_MODEL = ("parsed", "annotations", "refusal")
 
 
 async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
@@ -40,9 +41,23 @@ async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
 
 def _messages(request: ChatRequest) -> list[Json]:
     return [
-        {key: value for key, value in message.items() if key not in _NOT_FOR_THE_MODEL}
+        _sent_back(message) if message["role"] == "assistant" else dict(message)
         for message in request.messages
     ]
+
+
+def _sent_back(reply: Mapping[str, Any]) -> Json:
+    """OpenAI's replies may hold a refusal in place of content, or nothing at all."""
+    message = {key: value for key, value in reply.items() if key not in _NOT_FOR_THE_MODEL}
+    content = reply.get("content") or reply.get("refusal")
+    if isinstance(content, list):
+        message["content"] = [
+            {"type": "text", "text": part.get("refusal")} if part.get("type") == "refusal" else part
+            for part in content
+        ]
+    elif content or not reply.get("tool_calls"):
+        message["content"] = content or ""
+    return message
 
 
 class _ChatChoice:

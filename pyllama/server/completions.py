@@ -11,8 +11,8 @@ from pyllama.server.fields import MAX_CHOICES, CompletionRequest, Json
 from pyllama.server.generation import LEAST_LOGPROB, Generation
 from pyllama.server.options import generation_options, seed_of
 from pyllama.server.service import Visit
-from pyllama.tasks.llm import LLM
-from pyllama.tasks.prompt_logprobs import prompt_logprobs, prompt_tokens
+from pyllama.tasks.llm import LLM, prompt_logprobs
+from pyllama.tasks.preparer import require_room
 from pyllama.tasks.results import Chunk, Logprob, Reply
 
 _Prompt = str | list[int]
@@ -58,7 +58,8 @@ async def _lead(visit: Visit[LLM], request: CompletionRequest, prompt: _Prompt) 
     if not request.echo and request.logprobs is None:
         return _Lead()
     llm, off_loop = visit.model.task, visit.service.off_loop
-    tokens, vocab = await off_loop(lambda: prompt_tokens(llm, prompt)), llm.model.vocab
+    tokens, vocab = await off_loop(lambda: llm.tokenize(prompt).tokens), llm.model.vocab
+    require_room(len(tokens), len(tokens), llm.n_ctx)
     text = prompt if isinstance(prompt, str) else await off_loop(lambda: vocab.decode(tokens))
     if not request.echo or request.logprobs is None:
         return _Lead(len(text), text if request.echo else "")

@@ -11,7 +11,7 @@ from pyllama.server.errors import invalid, unsupported
 from pyllama.server.fields import MAX_TEXTS, EmbeddingRequest, Json, RerankRequest
 from pyllama.server.service import Visit
 from pyllama.tasks.embedder import Embedder
-from pyllama.tasks.encoding.usage import tokens_read
+from pyllama.tasks.encoding.task import tokens_read
 from pyllama.tasks.reranker import Reranker
 
 

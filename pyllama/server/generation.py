@@ -15,8 +15,7 @@ from pyllama.server.fields import GenerationRequest, Json
 from pyllama.server.service import Visit
 from pyllama.tasks.llm import LLM
 from pyllama.tasks.results import Chunk, Reply
-from pyllama.tasks.stream import Stream
-from pyllama.tasks.unvalidated import unvalidated_reply
+from pyllama.tasks.stream import Stream, unvalidated_reply
 
 Start = Callable[[], Stream[Any]]
 _Outbox = asyncio.Queue[bytes | Exception]

@@ -1,5 +1,6 @@
 """Runs an application on uvicorn, until a signal stops it."""
 
+import asyncio
 import gc
 import logging
 import signal
@@ -12,6 +13,7 @@ from fastapi import FastAPI
 from pyllama.errors import InvalidArgumentError
 
 _BACKLOG = 2048
+_LAST_WORDS = 2.0  # seconds for clients to read that the models are closed
 _KEEP_ALIVE = 75  # seconds: longer than clients keep a connection, so none is closed as it is used
 
 
@@ -32,27 +34,44 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def server_for(app: FastAPI) -> uvicorn.Server:
-    config = uvicorn.Config(
-        app,
-        loop="asyncio",  # whatever else is installed, as it is what the tests run on
-        ws="none",
-        lifespan="off",
-        log_level="warning",
-        access_log=False,
-        proxy_headers=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE,
-    )
-    return uvicorn.Server(config)
+class Server(uvicorn.Server):
+    """Once it is told to stop, requests have `timeout` seconds to finish.
 
+    Then `on_timeout` closes the models, so each client gets a 503 and knows to ask again.
+    """
 
-def run(app: FastAPI, listener: socket.socket, on_ready: Callable[[str], object]) -> None:
-    server = server_for(app)
-    # uvicorn raises the signal again once it has finished, which by default kills the process.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    # A second Ctrl-C cancels every request, and uvicorn would print a traceback for each.
-    logging.getLogger("uvicorn.error").addFilter(lambda record: not server.force_exit)
-    gc.freeze()  # or each full collection stops every stream while it walks all the modules
-    on_ready(url_of(listener))
-    server.run([listener])
+    def __init__(self, app: FastAPI, timeout: float, on_timeout: Callable[[], object]) -> None:
+        config = uvicorn.Config(
+            app,
+            loop="asyncio",  # whatever else is installed, as it is what the tests run on
+            ws="none",
+            lifespan="off",
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
+        )
+        super().__init__(config)
+        self._timeout, self._on_timeout = timeout, on_timeout
+
+    def run_until_signal(self, listener: socket.socket, on_ready: Callable[[str], object]) -> None:
+        # uvicorn raises the signal again once it has finished, which by default kills the process.
+        signal.signal(signal.SIGTERM, self.handle_exit)
+        # A second Ctrl-C cancels every request, and uvicorn would print a traceback for each.
+        logging.getLogger("uvicorn.error").addFilter(lambda record: not self.force_exit)
+        gc.freeze()  # or each full collection stops every stream while it walks all the modules
+        on_ready(url_of(listener))
+        self.run([listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        deadline = asyncio.create_task(self._give_up())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _give_up(self) -> None:
+        await asyncio.sleep(self._timeout)
+        self._on_timeout()
+        await asyncio.sleep(_LAST_WORDS)
+        for connection in list(self.server_state.connections):  # they neither send nor read
+            connection.transport.abort()

@@ -7,6 +7,7 @@ import numpy as np
 import PIL.Image
 import pytest
 from tiny.files import new_path, write
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
@@ -73,12 +74,7 @@ def test_an_image_is_seen(cli, tiny, library):
 
 def test_adapters_apply_with_their_scales(cli, tiny, library, model):
     draw = np.random.default_rng(0).standard_normal
-    fields = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
-    factors = {
-        "blk.0.attn_q.weight.lora_a": draw((2, model.n_embd), "f4"),
-        "blk.0.attn_q.weight.lora_b": draw((model.n_embd, 2), "f4"),
-    }
-    lora = write(new_path("a:b.gguf"), fields, factors)
+    lora = tiny_lora("a:b.gguf")
     directions = {"direction.1": draw(model.n_embd, "f4")}
     vector = write(new_path("v.gguf"), {"general.architecture": "controlvector"}, directions)
     outcome = cli("run", *tiny, *GREEDY, "--lora", lora, "--control-vector", f"{vector}:-0.5", "Hi")

@@ -8,11 +8,10 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numpy as np
 import pytest
 from support import EXACT, TOLERANCE, Gate, error_from_fresh, forcing, random_tokens, wait_until
-from tiny.files import new_path, write
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
 import pyllama as pl
@@ -38,17 +37,7 @@ def tokens_read(monkeypatch):
 
 @pytest.fixture(scope="module")
 def lora():
-    name = "blk.0.attn_v.weight"
-    tensors = {
-        tensor.name: tensor for tensor in gguf.GGUFReader(tiny_model("llama", vocab="test")).tensors
-    }
-    (rows, columns), random = tensors[name].data.shape, np.random.default_rng(0)
-    factors = {
-        f"{name}.lora_a": random.normal(0, 0.5, (4, columns)).astype("f4"),
-        f"{name}.lora_b": random.normal(0, 0.5, (rows, 4)).astype("f4"),
-    }
-    fields = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
-    return write(new_path("lora.gguf"), fields, factors)
+    return tiny_lora()
 
 
 def test_a_saved_prompt_is_not_read_again(any_model, tmp_path, tokens_read):

@@ -106,12 +106,10 @@ class Running:
 
 
 @contextlib.contextmanager
-def running(app):
+def running(app, timeout=60, on_timeout=lambda: None):
     with listening.listen("127.0.0.1", 0) as listener:
-        server, it = (
-            listening.server_for(app),
-            Running(listening.url_of(listener), listener.getsockname()[1]),
-        )
+        server = listening.Server(app, timeout, on_timeout)
+        it = Running(listening.url_of(listener), listener.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -10,7 +10,6 @@ import openai
 import PIL.Image
 import pydantic
 import pytest
-from langchain_openai import ChatOpenAI
 from serving import CHAT, HELLO, WEATHER, Directed, calling, error_of, events_of, running
 from support import TOLERANCE, Gate
 from tiny_models import tiny_model
@@ -98,7 +97,30 @@ def test_stop_bias_and_the_librarys_own_options(client, llm):
     assert (stopped.message.content.strip(), stopped.finish_reason) == ("th", "stop")
     top = ask(client, max_tokens=6, temperature=2, extra_body={"top_k": 1})
     assert top.choices[0].message.content == llm.chat(HELLO, **GREEDY).text
-    assert ask(client, extra_body={"choices": ["aye"]}).choices[0].message.content == "aye"
+    chosen = ask(client, reasoning_effort="none", extra_body={"choices": ["aye"]})
+    assert chosen.choices[0].message.content == "aye"
+
+
+@both_ways
+def test_an_empty_reply_is_an_empty_text_and_can_be_sent_back(get, client, llm):
+    llm.say()
+    [choice] = get(client, logprobs=True, stop=[], tools=[], tool_choice="none").choices
+    assert (choice.message.content, choice.finish_reason) == ("", "stop")
+    assert ask(client, [*HELLO, choice.message.model_dump(), *HELLO]).choices
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"content": None}, ""),
+        ({"content": None, "refusal": "I cannot say."}, "I cannot say."),
+        ({"content": [{"type": "refusal", "refusal": "I cannot say."}]}, "I cannot say."),
+    ],
+)
+def test_openais_own_replies_can_be_in_the_history(fields, text, client, llm):
+    answer = ask(client, [*HELLO, {"role": "assistant", **fields}, *HELLO], max_tokens=0)
+    expected = llm.render([*HELLO, {"role": "assistant", "content": text}, *HELLO])
+    assert answer.usage.prompt_tokens == len(expected.tokens)
 
 
 @both_ways
@@ -200,8 +222,7 @@ def test_parse_and_json_mode(client, llm):
     assert answer.choices[0].message.content.startswith("{")
 
 
-def test_a_clients_pattern_is_never_run_by_re(client, llm, monkeypatch):
-    """One that backtracks would stop the whole process."""
+def test_no_time_goes_on_validating_what_the_client_will_parse(client, llm, monkeypatch):
     loaded = []
     monkeypatch.setattr("pyllama.chat.schemas.Schema.load", lambda self, text: loaded.append(text))
     llm.say(*calling("Oslo"))
@@ -252,6 +273,8 @@ def test_the_async_client(server, llm):
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 def test_langchain(server, llm):
+    from langchain_openai import ChatOpenAI  # slow to import, and every worker collects this file
+
     with openai.DefaultHttpxClient() as http:
         chat = ChatOpenAI(
             model="org/chat",

@@ -9,7 +9,9 @@ import pytest
 from encoders.tiny_heads import bert_file, bert_head_file
 from serving import BRIEF, CHAT, HELLO, Running, chat_file, error_of
 from support import wait_until
+from tiny_lora import tiny_lora
 
+import pyllama as pl
 from pyllama import cli
 from pyllama.cli.serve import _name
 from pyllama.server import listening
@@ -20,9 +22,10 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def test_it_serves_on_loopback_and_sigterm_lets_a_request_finish():
+def test_it_serves_on_loopback_and_sigterm_lets_a_request_finish(llm):
     files = [chat_file(), bert_file(), bert_head_file()[0]]
     flags = ["-m", files[0], "--embedding", files[1], "--reranker", files[2], "--port", "0"]
+    flags += ["--lora", f"{tiny_lora()}:2"]
     with (
         subprocess.Popen(
             [sys.executable, "-m", "pyllama", "serve", *flags, "--threads", "1", "--parallel", "1"],
@@ -43,6 +46,12 @@ def test_it_serves_on_loopback_and_sigterm_lets_a_request_finish():
         models = server.http.get("/v1/models").json()["data"]
         assert [model["id"] for model in models] == [file.stem for file in files]
         assert server.post("/v1/embeddings", input="salt").status_code == 200
+
+        greedy = {"temperature": 0, "max_tokens": 6}
+        [choice] = server.post("/v1/completions", prompt="Hi", **greedy).json()["choices"]
+        with pl.LLM(llm.model, n_ctx=64, threads=1, adapters={tiny_lora(): 2}) as tuned:
+            assert choice["text"] == tuned.complete("Hi", **greedy).text
+        assert choice["text"] != llm.complete("Hi", **greedy).text
 
         body = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True, "stream": True, "n": 2}
         with server.http.stream("POST", CHAT, json=body) as response:
@@ -66,6 +75,7 @@ def test_a_users_error_is_one_line_and_comes_before_loading(capsys, monkeypatch,
     assert "none.gguf" in complaint(capsys, *missing)
     assert "https://" in complaint(capsys, *missing, "--allow-origin", "app.example")
     assert "--parallel needs" in complaint(capsys, "--embedding", *missing[1:], "--parallel", 2)
+    assert "--lora needs" in complaint(capsys, "--embedding", *missing[1:], "--lora", "a")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in complaint(capsys, *missing, "--port", taken.getsockname()[1])
     monkeypatch.setenv("PYLLAMA_API_KEY", "")

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import http.client
 import json
+import socket
 
 import httpx
 import pytest
-from serving import BRIEF, CHAT, HELLO, error_of, running
+from serving import BRIEF, CHAT, HELLO, Directed, error_of, running
 from support import Gate, wait_until
 
 from pyllama.core.media import Image
 from pyllama.core.pooler import Pooler
 from pyllama.core.vocab import Vocab
-from pyllama.server import bodies, create_app
+from pyllama.server import bodies, create_app, listening
 
 ENDLESS = {"messages": HELLO, "ignore_eos": True}
 
@@ -134,6 +135,31 @@ def test_a_client_that_stops_reading_is_dropped(llm, monkeypatch):
     with held(llm, at=3):
         asyncio.run(create_app(llm)(scope, receive, never))
         assert llm.streams[0].result().finish_reason == "cancelled"
+
+
+def test_a_shutdown_ends_what_outlasts_its_timeout(llm, monkeypatch):
+    monkeypatch.setattr(listening, "_LAST_WORDS", 0.5)
+    gate = Gate(at=1)
+
+    def close():
+        own.cancel()
+        gate.open()
+        own.close()
+
+    with Directed(llm.model, parallel=1) as own, contextlib.ExitStack() as clients:
+        own.say("a" * 9)
+        say = own.sampler
+        own.sampler = lambda *step: (say(*step), gate(*step))[0]
+        with running(create_app(own), timeout=0, on_timeout=close) as server:
+            silent = clients.enter_context(socket.create_connection(("127.0.0.1", server.port), 30))
+            silent.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n")
+            streamed = clients.enter_context(sent(server, **ENDLESS, stream=True)).getresponse()
+            queued = clients.enter_context(sent(server, **ENDLESS))
+            wait_until(lambda: len(own.streams) == 2)
+        with streamed, queued.getresponse() as refused:
+            assert b"has been closed" in streamed.read().split(b"data: ")[-1]
+            assert refused.status == 503
+        assert silent.recv(1) == b""  # and no 408, for which it would have had to wait
 
 
 def test_the_loop_neither_tokenizes_nor_decodes_nor_parses_much(server, monkeypatch):

@@ -133,6 +133,19 @@ def test_no_url_is_fetched_and_no_path_is_opened(server, tmp_path):
         assert select.select([bait], [], [], 0)[0] == []
 
 
+def test_no_field_chooses_the_template(server, llm, tmp_path):
+    """The library's `template=` may name a file."""
+    (template := tmp_path / "a.jinja").write_text("{{ messages[0].content }}")
+    named = dict.fromkeys(["template", "chat_template"], str(template))
+    for name, path in named.items():
+        error_of(server.post(CHAT, **BRIEF, **{name: path}), 400)
+        error_of(server.post("/v1/completions", prompt="Hi", **{name: path}), 400)
+        error_of(server.post(CHAT, messages=[HELLO[0] | {name: path}]), 400)
+    answer = server.post(CHAT, **BRIEF, model=str(template), chat_template_kwargs=named).json()
+    own, other = (len(llm.render(HELLO, template=given).tokens) for given in (None, template))
+    assert answer["usage"]["prompt_tokens"] == own != other
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [

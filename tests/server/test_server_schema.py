@@ -6,18 +6,11 @@ from serving import VALID, Directed, running
 
 from pyllama.server import create_app
 
-LONG = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-
-@pytest.mark.parametrize(
-    ("mode", "examples"),
-    [
-        ("positive", 6),
-        pytest.param("positive", 60, marks=LONG),
-        pytest.param("negative", 60, marks=LONG),
-    ],
-)
-def test_no_request_gets_a_500(mode, examples, served_models):
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("mode", ["positive", "negative"])
+def test_no_request_gets_a_500(mode, served_models):
     import schemathesis  # slow to import, and every worker collects this file
     from schemathesis.specs.openapi import checks
 
@@ -35,9 +28,7 @@ def test_no_request_gets_a_500(mode, examples, served_models):
         answered.update([case.path] * (response.status_code == 200))
 
     def fuzz(operation, mode):
-        @settings(
-            max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
-        )
+        @settings(max_examples=60, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
         @given(operation.as_strategy(generation_mode=schemathesis.GenerationMode(mode)))
         def check(case):
             send(case)
