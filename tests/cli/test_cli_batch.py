@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import wait_until
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
 import pyllama as pl
@@ -57,7 +58,7 @@ def test_each_form_of_request_equals_the_library(batch, llm):
         for role, text in [("system", "Be brief."), ("system", "Be long."), ("user", "Hi")]
     )
     requests = [{"prompt": "Hi"}, "Hi", {"messages": [user]}, {"messages": [own, user]}]
-    biased = {"prompt": "Hi", "logit_bias": {"500": 100}, "logprobs": 1}
+    biased = {"prompt": "Hi", "logit_bias": {"500": 100}, "logprobs": 1.0}
     flags = ["--system", "Be brief.", "--temperature", 0, "--cache-type", "f32"]
     *records, last = batch(*flags, stdin=jsonl(*requests, biased)).records
     brief, long = (llm.chat([m, user], temperature=0, max_tokens=2).text for m in (system, own))
@@ -103,7 +104,7 @@ BAD_LINES = {
     b'{"prompt": "Hi"': "not valid JSON at column 16",
     b"[" * 100_000: "nested too deep",
     b"7": "an object or a string",
-    b'{"text": "Hi"}': "needs one of 'prompt' and 'messages', and has text",
+    b'{"prompt": null, "text": "Hi"}': "needs one of 'prompt' and 'messages', and has text",
     b'{"prompt": 7}': "prompt must be a str",
     b'{"prompt": "\\ud800"}': "lone surrogate",
     b'{"prompt": "\xff"}': "not utf-8 text",
@@ -185,6 +186,7 @@ def test_it_will_not_resume_the_output_of_another_job(batch):
         ([], "a\n\nB\n", "another input: line 3 differs"),
         ([], "a\n", "longer input"),
         (["--seed", 1], "a\nb\n", "other options"),
+        (["--lora", tiny_lora()], "a\nb\n", "other options"),
         (["-m", tiny_model("llama", seed=1)], "a\nb\n", "another model"),
     ]:
         assert cause in batch("-o", OUT, *more, stdin=stdin).refusal

@@ -50,11 +50,12 @@ def parse(text: str, *, is_json: bool) -> dict[str, Any]:
 
 
 def start(llm: LLM, fields: Mapping[str, Any], defaults: Defaults) -> Stream[Any]:
-    own = {name: value for name, value in fields.items() if value is not None and name != "id"}
+    given = [name for name, value in fields.items() if value is not None]
+    own = {name: _whole(fields[name]) for name in given if name != "id"}
     prompt, messages = own.pop("prompt", None), own.pop("messages", None)
     if (prompt is None) == (messages is None):
         raise InvalidArgumentError(
-            f"it needs one of 'prompt' and 'messages', and has {', '.join(fields) or 'nothing'}"
+            f"it needs one of 'prompt' and 'messages', and has {', '.join(given) or 'nothing'}"
         )
     if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always strings
         own["logit_bias"] = {_token(key): bias for key, bias in biases.items()}
@@ -67,6 +68,11 @@ def start(llm: LLM, fields: Mapping[str, Any], defaults: Defaults) -> Stream[Any
         return llm.stream_chat(_messages(prompt, messages, defaults.system), **options)
     except TypeError as error:  # an unknown field
         raise InvalidArgumentError(str(error)) from None
+
+
+def _whole(value: Any) -> Any:
+    """A table's column of counts is exported as floats if it has a gap."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _token(key: str) -> int | str:
