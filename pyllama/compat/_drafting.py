@@ -11,9 +11,9 @@ _MODEL = ("model", "path", "model_draft", "draft_model")
 _PLACEMENT = ("n_gpu_layers", "cache_type_k", "cache_type_v")
 _IS_MTP = _checks.Choice({"none": False, "mtp": True, "draft-mtp": True})
 _ADVICE = {
-    **dict.fromkeys(_TUNING[1:], f"{MTP}, and other drafts tune themselves"),
-    "n_gpu_layers": f"{MTP}. Place a draft model with `draft=pl.Model(source, gpu_layers=n)`",
-    **dict.fromkeys(_PLACEMENT[1:], f"{MTP}. A draft model has the LLM's `cache_type=`"),
+    **dict.fromkeys(_TUNING[1:], "it tunes MTP, and pyllama's drafts tune themselves"),
+    "n_gpu_layers": "place a draft model with `draft=pl.Model(source, gpu_layers=n)`",
+    **dict.fromkeys(_PLACEMENT[1:], "it is for MTP. A draft model has the LLM's `cache_type=`"),
 }
 
 
@@ -28,7 +28,8 @@ def options(*, loading: bool) -> list[Option]:
         "spec_draft_n_max": "`max_draft=`",
     }
     for field in (*_TUNING[1:], *(_PLACEMENT if loading else ())):
-        rows[f"spec_draft_{field}"] = f"Left out: {_ADVICE[field]}"
+        fate = "No keyword" if field == "n_gpu_layers" else "Left out"
+        rows[f"spec_draft_{field}"] = f"{fate}: {_ADVICE[field]}"
     if loading:
         rows |= dict.fromkeys(_MODEL[2:], "`draft=`")
     return [Option(name, ours, convert) for name, ours in rows.items()]

@@ -194,7 +194,10 @@ OPTIONS = [
     Option("parse_tool_calls", 'False is `tool_choice="none"`', _parses_calls),
     *_shared.OPTIONS,
     *_drafting.options(loading=True),
-    *elsewhere('set the level of the logger "pyllama.engine"', "verbose"),
+    *elsewhere(
+        'call `logging.basicConfig()`, and set the level of the logger "pyllama.engine"',
+        "verbose",
+    ),
     *left_out(TYPES_ONLY, "logits_all"),
     *left_out(PHONES, "is_model_asset", "is_model_draft_asset"),
     *left_out(WASM, "wasm"),
