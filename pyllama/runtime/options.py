@@ -16,6 +16,7 @@ from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.triggers import Trigger, trigger_list
 
+CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 MAX_TOP_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_BYTES = 1024

@@ -51,10 +51,6 @@ class PrefixCache:
         self._clock = itertools.count(1)
 
     @property
-    def checkpoint_bytes(self) -> int:
-        return sum(self.checkpoint_sizes)
-
-    @property
     def checkpoint_sizes(self) -> list[int]:
         """Slots that were copied from one another share their checkpoints."""
         sizes = {id(c.blob): c.blob.nbytes for slot in self.slots for c in list(slot.checkpoints)}

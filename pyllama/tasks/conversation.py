@@ -19,6 +19,7 @@ from pyllama.chat.messages import Message, Messages
 from pyllama.chat.options import ChatOptions
 from pyllama.chat.tools import Tool, tools_of
 from pyllama.errors import ContextFullError, InvalidArgumentError
+from pyllama.runtime.options import CONSTRAINTS
 from pyllama.tasks import conversation_file
 from pyllama.tasks.results import Reply, ToolCall, Value
 from pyllama.tasks.turn import Script, Step, Turn
@@ -129,7 +130,7 @@ class Conversation:
     ) -> Script:
         tools: dict[str, Tool] = yield functools.partial(_prepared, messages, options["tools"])
         options["tools"] = list(tools.values())
-        if any(options.get(name) is not None for name in ("schema", "regex", "choices", "grammar")):
+        if any(options.get(name) is not None for name in CONSTRAINTS):
             options.setdefault("tool_choice", "none")
         for rounds_left in reversed(range(self._max_rounds + 1)):
             if not rounds_left:

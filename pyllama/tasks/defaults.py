@@ -11,11 +11,12 @@ from pyllama.core import adapters
 from pyllama.core.adapters import Adapter, Change
 from pyllama.core.model import ModelFile
 from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.options import CONSTRAINTS
 
 AdapterLike = Change | str | os.PathLike[str]
 DefaultAdapters = AdapterLike | Iterable[AdapterLike] | Mapping[Any, float]
 
-_CONSTRAINING = ("schema", "regex", "choices", "grammar", "grammar_triggers")
+_CONSTRAINING = (*CONSTRAINTS, "grammar_triggers")
 _ELSEWHERE = {
     "adapters": "LLM takes adapters= itself",
     "template": "LLM takes template= itself",
@@ -37,7 +38,7 @@ def merged(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict[str, An
     """A request's own constraint or tools take the place of any default constraint."""
     if not defaults:
         return options
-    replaced = options.get("tools") or any(name in options for name in _CONSTRAINING[:-1])
+    replaced = options.get("tools") or any(name in options for name in CONSTRAINTS)
     kept = {k: v for k, v in defaults.items() if not (replaced and k in _CONSTRAINING)}
     return kept | options
 

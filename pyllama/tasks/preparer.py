@@ -24,7 +24,7 @@ from pyllama.core.template import Inputs, Rendering
 from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 from pyllama.runtime.constraints import Both, Constraint, Gbnf, Lenient, Opening
 from pyllama.runtime.jobs import Generation
-from pyllama.runtime.options import defaults_for, make_sampler
+from pyllama.runtime.options import CONSTRAINTS, defaults_for, make_sampler
 from pyllama.runtime.reasoning import Budgeted, Frame, Framed
 from pyllama.runtime.shifting import Shifting
 from pyllama.runtime.triggers import Triggered
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from pyllama.runtime.guidance import Compiler
 
 Options = Mapping[str, Any]
-_CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 _SMALLEST_SHIFT = 4
 # For Qwen's syntax, upstream repeats this rule even when asked for a single call.
 _REPEATED_CALL = re.compile(r"^(tool-calls ::= \(tool-call\?? space\))\+$", re.MULTILINE)
@@ -183,7 +182,7 @@ class Preparer:
         return {*markup, *(token for text in shown for token in self.renderer.encoder.markup(text))}
 
     def _constraint(self, options: Options, transcript: Transcript) -> Constraint | None:
-        given = [name for name in _CONSTRAINTS if name in options]
+        given = [name for name in CONSTRAINTS if name in options]
         if options.get("grammar_triggers") and "grammar" not in given:
             raise InvalidArgumentError("grammar_triggers needs a grammar")
         if not given:

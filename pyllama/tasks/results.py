@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
@@ -121,7 +120,7 @@ class Reply(Generic[Value]):
 
 
 def _as_message(call: ToolCall) -> dict[str, Any]:
-    arguments = call.raw_arguments if call.arguments else json.dumps({})
+    arguments = call.raw_arguments if call.arguments else "{}"
     return {
         "id": call.id,
         "type": "function",

@@ -98,7 +98,14 @@ def test_a_random_model_made_to_call_a_tool_calls_it(name):
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
-@pytest.mark.parametrize("family", [name for name, form in FORMATS.items() if form.count > 1])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name == "qwen3" else pytest.mark.slow)
+        for name, form in FORMATS.items()
+        if form.count > 1
+    ],
+)
 def test_a_second_call_is_not_allowed_unless_calls_may_be_parallel(family, tool_choice):
     form = FORMATS[family]
     llm = open_llm(form.template)
