@@ -5,7 +5,9 @@ Traffic comes in rounds. Between them the process is at rest, and is measured.
 
 import argparse
 import asyncio
+import ctypes
 import faulthandler
+import platform
 import sys
 import time
 from collections import Counter
@@ -29,25 +31,34 @@ class Sample(NamedTuple):
     """Resident bytes that no file backs. Mapped weights would only make a leak look smaller."""
     threads: int
     descriptors: int
+    slack: int = 0
+    """What glibc was keeping besides, though it had been freed. It is shown, and not judged."""
+
+
+def private_bytes():
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def measure(start):
-    process = psutil.Process()
-    memory = process.memory_info()
+    process, before = psutil.Process(), private_bytes()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
     return Sample(
         time.monotonic() - start,
-        memory.rss - getattr(memory, "shared", 0),
+        after := private_bytes(),
         process.num_threads(),
         process.num_handles() if psutil.WINDOWS else process.num_fds(),
+        before - after,
     )
 
 
 def at_rest(start, threads):
     """Threads that have finished their work take a moment to go."""
     patience = time.monotonic() + 30
-    while (sample := measure(start)).threads > threads and time.monotonic() < patience:
+    while psutil.Process().num_threads() > threads and time.monotonic() < patience:
         time.sleep(0.01)
-    return sample
+    return measure(start)
 
 
 def memory_growth(samples, warm_up):
@@ -105,7 +116,7 @@ def soak(llm, seconds, seed):
     callers = [Caller(llm, f"{seed} {index}") for index in range(THREADS + TASKS)]
     start, answer = time.monotonic(), known_answer(llm)
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    idle_threads = measure(start).threads
+    idle_threads = psutil.Process().num_threads()
     run_round(callers[:1], callers[-1:], None)
     end = time.monotonic() + seconds
     while True:
@@ -134,7 +145,8 @@ def main():
         for sample, counts in soak(llm, arguments.seconds, arguments.seed):
             samples.append(sample)
             print(
-                f"{sample.seconds:5.0f} s  {sample.memory / 2**20:7.2f} MiB  {sample.threads} threads"
+                f"{sample.seconds:5.0f} s  {sample.memory / 2**20:7.2f} MiB"
+                f" (+{sample.slack / 2**20:5.2f} freed)  {sample.threads} threads"
                 f"  {sample.descriptors} descriptors ",
                 ", ".join(f"{count} {name}" for name, count in sorted(counts.items())),
                 flush=True,

@@ -55,6 +55,14 @@ class Caller:
     def read_a_long_prompt(self):
         self.served(self.llm.complete("one old dog " * 40 + self.text(100), **self.options()))
 
+    def fill_the_buffers(self):
+        """A full micro-batch, a full pool, and as many compiled schemas as are kept."""
+        self.served(self.llm.complete([300] * (self.llm.n_ctx - 2), max_tokens=1))
+        for reply in self.llm.complete_many([[301 + i] * 190 for i in range(4)], max_tokens=4):
+            self.served(reply)
+        for low in range(64):
+            self.llm.stream_complete("Pick:", schema={"type": "integer", "minimum": low}).cancel()
+
     def stream(self):
         stream = self.llm.stream_chat(self.text(), **self.options())
         assert "".join(chunk.text for chunk in stream) == self.served(stream.result()).text
@@ -174,8 +182,9 @@ class Caller:
         )
 
 
-# How often each comes.
+# How often each comes, after a first round in which each comes once.
 SYNC_ACTS = {
+    Caller.fill_the_buffers: 0,
     Caller.complete: 4,
     Caller.read_a_long_prompt: 1,
     Caller.stream: 3,
