@@ -14,6 +14,8 @@ from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
 
 MAX_TEXT_BYTES = 2**26
 
+_PIECES_KEPT = 2048  # or memory would creep up for hours, as rare tokens come
+
 
 class Vocab:
     """It lives as long as its model, and any number of threads may use it at once."""
@@ -91,8 +93,8 @@ class Vocab:
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """One token's bytes, which may be part of a character."""
         token = _checks.integer("token", token, 0, self._size - 1)
-        key = ~token if special else token
-        if key not in self._pieces or self._model.closed:
+        key = ~token if _checks.boolean("special", special) else token
+        if (piece := self._pieces.get(key)) is None or self._model.closed:
             with self._model.lock:
                 vocab = self._text_vocab()
                 buffer, count = _fill(
@@ -100,8 +102,10 @@ class Vocab:
                     64,
                     lambda out, room: lib.llama_token_to_piece(vocab, token, out, room, 0, key < 0),
                 )
-            self._pieces[key] = ffi.buffer(buffer, count)[:]
-        return self._pieces[key]
+            if len(self._pieces) >= _PIECES_KEPT:
+                self._pieces.clear()
+            piece = self._pieces[key] = ffi.buffer(buffer, count)[:]
+        return piece
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
