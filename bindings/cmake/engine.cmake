@@ -35,6 +35,8 @@ set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/traits.cpp" TARGET_DIREC
   PROPERTY COMPILE_DEFINITIONS
   ggml_cpu_extra_compute_forward=stock_extra_compute_forward
   ggml_cpu_extra_work_size=stock_extra_work_size)
+set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/ggml-cpu.cpp" TARGET_DIRECTORY ggml-base
+  PROPERTY COMPILE_DEFINITIONS ggml_backend_cpu_repack_buffer_type=repack_unless_ours)
 
 target_sources(llama PRIVATE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp")
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND CMAKE_SIZEOF_VOID_P EQUAL 8)

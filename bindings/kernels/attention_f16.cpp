@@ -15,8 +15,8 @@
 namespace pyllama {
 namespace {
 
-constexpr int kMaxHeads = 3;  // with kLanes, as many sums as fit in registers
-constexpr int kLanes = 4;
+constexpr int kSums = 4;
+constexpr int kMaxHeads = kRegisters * 3 / 4 / kSums;  // as many as keep their sums in registers
 constexpr uint16_t kMasked = 0xfc00;  // -inf
 
 // The cache rows that one token attends to, padded to a multiple of 8 with weightless ones.
@@ -49,30 +49,23 @@ Matrix head_of(const ggml_tensor *tensor, int64_t head, int64_t slice) {
     return {static_cast<const char *>(tensor->data) + head * tensor->nb[2] + slice * tensor->nb[3], tensor->nb[1], tensor->ne[0]};
 }
 
-inline __m256 load(const uint16_t *halves) {
-    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(halves)));
-}
-
 template <int Heads>
 void score(const float *queries, size_t query_stride, Matrix keys, const Visible &visible, float scale, float *scores) {
-    for (int64_t first = 0; first < visible.count; first += kLanes) {
-        __m256 sums[Heads][kLanes] = {};
-        const uint16_t *rows[kLanes];
-        for (int lane = 0; lane < kLanes; ++lane) rows[lane] = keys.row(visible.rows[first + lane]);
-        for (int64_t i = 0; i < keys.width; i += 8) {
-            __m256 query[Heads];
-            for (int head = 0; head < Heads; ++head) query[head] = _mm256_loadu_ps(queries + head * query_stride + i);
-            for (int lane = 0; lane < kLanes; ++lane) {
-                const __m256 key = load(rows[lane] + i);
-                for (int head = 0; head < Heads; ++head) sums[head][lane] = _mm256_fmadd_ps(query[head], key, sums[head][lane]);
+    for (int64_t first = 0; first < visible.count; first += kSums) {
+        Floats sums[Heads][kSums] = {};
+        const uint16_t *rows[kSums];
+        for (int lane = 0; lane < kSums; ++lane) rows[lane] = keys.row(visible.rows[first + lane]);
+        for (int64_t i = 0; i < keys.width; i += kLanes) {
+            Floats query[Heads];
+            for (int head = 0; head < Heads; ++head) query[head] = load(queries + head * query_stride + i);
+            for (int lane = 0; lane < kSums; ++lane) {
+                const Floats key = load(rows[lane] + i);
+                for (int head = 0; head < Heads; ++head) sums[head][lane] = times_plus(query[head], key, sums[head][lane]);
             }
         }
         for (int head = 0; head < Heads; ++head) {
-            const __m256 *sum = sums[head];
-            const __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sum[0], sum[1]), _mm256_hadd_ps(sum[2], sum[3]));
-            const __m128 dots = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
             _mm_storeu_ps(scores + head * visible.count + first,
-                          _mm_fmadd_ps(dots, _mm_set1_ps(scale), _mm_loadu_ps(visible.biases + first)));
+                          _mm_fmadd_ps(totals_of(sums[head]), _mm_set1_ps(scale), _mm_loadu_ps(visible.biases + first)));
         }
     }
 }
@@ -84,22 +77,22 @@ float soften(float *scores, int64_t count) {
     return count ? 1 / ggml_vec_soft_max_f32(count, scores, scores, max_of(largest)) : 0;
 }
 
-template <int Heads>
+template <int Heads, int Vectors>
 void mix(const float *weights, const float *factors, Matrix values, const Visible &visible, float *out) {
-    for (int64_t i = 0; i < values.width; i += 8 * kLanes) {
-        __m256 sums[Heads][kLanes] = {};
+    for (int64_t i = 0; i < values.width; i += kLanes * Vectors) {
+        Floats sums[Heads][Vectors] = {};
         for (int64_t n = 0; n < visible.count; ++n) {
             const uint16_t *row = values.row(visible.rows[n]) + i;
-            __m256 weight[Heads];
-            for (int head = 0; head < Heads; ++head) weight[head] = _mm256_set1_ps(weights[head * visible.count + n]);
-            for (int lane = 0; lane < kLanes; ++lane) {
-                const __m256 value = load(row + 8 * lane);
-                for (int head = 0; head < Heads; ++head) sums[head][lane] = _mm256_fmadd_ps(weight[head], value, sums[head][lane]);
+            Floats weight[Heads];
+            for (int head = 0; head < Heads; ++head) weight[head] = spread(weights[head * visible.count + n]);
+            for (int lane = 0; lane < Vectors; ++lane) {
+                const Floats value = load(row + kLanes * lane);
+                for (int head = 0; head < Heads; ++head) sums[head][lane] = times_plus(weight[head], value, sums[head][lane]);
             }
         }
         for (int head = 0; head < Heads; ++head) {
-            for (int lane = 0; lane < kLanes; ++lane) {
-                _mm256_storeu_ps(out + head * values.width + i + 8 * lane, _mm256_mul_ps(sums[head][lane], _mm256_set1_ps(factors[head])));
+            for (int lane = 0; lane < Vectors; ++lane) {
+                store(out + head * values.width + i + kLanes * lane, times(sums[head][lane], spread(factors[head])));
             }
         }
     }
@@ -111,10 +104,9 @@ void attend(const float *queries, size_t query_stride, Matrix keys, Matrix value
     score<Heads>(queries, query_stride, keys, visible, scale, scores);
     float factors[Heads];
     for (int head = 0; head < Heads; ++head) factors[head] = soften(scores + head * visible.count, visible.count);
-    mix<Heads>(scores, factors, values, visible, out);
+    const auto mixer = values.width % (kSums * kLanes) ? mix<Heads, 32 / kLanes> : mix<Heads, kSums>;
+    mixer(scores, factors, values, visible, out);
 }
-
-constexpr decltype(&attend<1>) kAttend[kMaxHeads] = {attend<1>, attend<2>, attend<3>};
 
 float parameter(const ggml_tensor *op, int index) {
     float value;
@@ -130,7 +122,7 @@ bool handles(const ggml_tensor *op) {
     // With no heads to take together, ggml's tiles are as good for long inputs.
     const bool gains = q->ne[2] > k->ne[2] || q->ne[1] < 64;
     return plain && gains && q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
-           k->ne[0] % 8 == 0 && v->ne[0] % (8 * kLanes) == 0 && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] &&
+           k->ne[0] % kLanes == 0 && v->ne[0] % 32 == 0 && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] &&
            ggml_is_contiguous(op);
 }
 
@@ -159,9 +151,11 @@ void run(const ggml_compute_params *params, ggml_tensor *op) {
             }
             const int64_t key_head = group / parts, key_slice = slice / (q->ne[3] / k->ne[3]);
             const int64_t first = group * sharing / parts, heads = (group + 1) * sharing / parts - first;
-            kAttend[heads - 1](reinterpret_cast<const float *>(head_of(q, first, slice).row(token)), q->nb[2] / sizeof(float),
-                               head_of(k, key_head, key_slice), head_of(v, key_head, key_slice), visible, parameter(op, 0),
-                               memory + 2 * room, static_cast<float *>(op->data) + (index * q->ne[2] + first) * v->ne[0]);
+            with_size<kMaxHeads>(heads, [&](auto size) {
+                attend<size>(reinterpret_cast<const float *>(head_of(q, first, slice).row(token)), q->nb[2] / sizeof(float),
+                             head_of(k, key_head, key_slice), head_of(v, key_head, key_slice), visible, parameter(op, 0),
+                             memory + 2 * room, static_cast<float *>(op->data) + (index * q->ne[2] + first) * v->ne[0]);
+            });
         }
     }
 }

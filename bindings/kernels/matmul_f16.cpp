@@ -3,8 +3,6 @@
 // ggml converts both operands inside its inner loop, and adds up each result's lanes. Here a panel of
 // weights is converted and turned once, so that the loop is only multiply-adds and a lane is a result.
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "kernels.h"
 
@@ -12,7 +10,8 @@
 namespace pyllama {
 namespace {
 
-constexpr int kPanel = 16;      // rows of weights: two vectors
+constexpr int kVectors = kRegisters / 8;
+constexpr int kPanel = kVectors * kLanes;  // rows of weights
 constexpr int kMaxTile = 6;     // tokens whose sums stay in registers
 constexpr int kMinTokens = 32;  // fewer do not repay the turning
 
@@ -37,36 +36,26 @@ void turn(const uint16_t *in, int64_t width, float *out) {
 
 template <int Size>
 void multiply(const float *panel, int64_t width, const float *tokens, float *out, int64_t out_stride) {
-    __m256 low[Size] = {}, high[Size] = {};
+    Floats sums[Size][kVectors] = {};
 #pragma GCC unroll 4
     for (int64_t column = 0; column < width; ++column, panel += kPanel) {
-        const __m256 first = _mm256_load_ps(panel), second = _mm256_load_ps(panel + 8);
+        Floats weights[kVectors];
+        for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
 #pragma GCC unroll 6
         for (int i = 0; i < Size; ++i) {
-            const __m256 value = _mm256_set1_ps(tokens[i * width + column]);
-            low[i] = _mm256_fmadd_ps(first, value, low[i]);
-            high[i] = _mm256_fmadd_ps(second, value, high[i]);
+            const Floats value = spread(tokens[i * width + column]);
+            for (int v = 0; v < kVectors; ++v) sums[i][v] = times_plus(weights[v], value, sums[i][v]);
         }
     }
 #pragma GCC unroll 6
     for (int i = 0; i < Size; ++i) {
-        _mm256_storeu_ps(out + i * out_stride, low[i]);
-        _mm256_storeu_ps(out + i * out_stride + 8, high[i]);
+        for (int v = 0; v < kVectors; ++v) store(out + i * out_stride + v * kLanes, sums[i][v]);
     }
 }
 
-template <size_t... Index>
-constexpr auto by_tile_size(std::index_sequence<Index...>) {
-    return std::array{multiply<Index + 1>...};
-}
-constexpr auto kMultiply = by_tile_size(std::make_index_sequence<kMaxTile>());
-
 bool handles(const ggml_tensor *op) {
-    const ggml_tensor *weights = op->src[0], *input = op->src[1];
-    return weights->type == GGML_TYPE_F16 && input->type == GGML_TYPE_F32 && op->type == GGML_TYPE_F32 &&
-           ggml_nrows(input) >= kMinTokens && weights->ne[0] % 8 == 0 && weights->ne[1] % kPanel == 0 &&
-           ggml_is_matrix(weights) && ggml_is_contiguous(weights) && ggml_is_contiguous(input) &&
-           ggml_is_contiguous(op) && op->op_params[1] == GGML_HINT_NONE;
+    return is_plain_product(op) && op->src[0]->type == GGML_TYPE_F16 && ggml_nrows(op->src[1]) >= kMinTokens &&
+           op->src[0]->ne[0] % 8 == 0 && op->ne[0] % kPanel == 0;
 }
 
 size_t work_size(const ggml_tensor *op, int threads) { return op->src[0]->ne[0] * kPanel * sizeof(float) * threads; }
@@ -74,19 +63,17 @@ size_t work_size(const ggml_tensor *op, int threads) { return op->src[0]->ne[0] 
 void run(const ggml_compute_params *params, ggml_tensor *op) {
     const int64_t width = op->src[0]->ne[0], rows = op->ne[0], count = ggml_nrows(op->src[1]);
     float *panel = reinterpret_cast<float *>(aligned(params->wdata)) + params->ith * width * kPanel;
-    if (params->ith == 0) ggml_threadpool_chunk_set(params->threadpool, params->nth);
-    ggml_barrier(params->threadpool);
-
-    for (int64_t row = params->ith * kPanel; row < rows; row = ggml_threadpool_chunk_add(params->threadpool, 1) * kPanel) {
+    begin_tasks(params);
+    for (int64_t row = params->ith * kPanel; row < rows; row = next_task(params) * kPanel) {
         const uint16_t *weights = static_cast<const uint16_t *>(op->src[0]->data) + row * width;
-        for (int64_t column = 0; column < width; column += 8) {
-            turn(weights + column, width, panel + column * kPanel);
-            turn(weights + 8 * width + column, width, panel + column * kPanel + 8);
+        for (int part = 0; part < kPanel; part += 8) {
+            for (int64_t column = 0; column < width; column += 8) turn(weights + part * width + column, width, panel + column * kPanel + part);
         }
         for (int64_t first = 0; first < count; first += kMaxTile) {
-            kMultiply[std::min<int64_t>(kMaxTile, count - first) - 1](
-                panel, width, static_cast<const float *>(op->src[1]->data) + first * width,
-                static_cast<float *>(op->data) + first * rows + row, rows);
+            with_size<kMaxTile>(std::min<int64_t>(kMaxTile, count - first), [&](auto size) {
+                multiply<size>(panel, width, static_cast<const float *>(op->src[1]->data) + first * width,
+                               static_cast<float *>(op->data) + first * rows + row, rows);
+            });
         }
     }
 }

@@ -4,8 +4,6 @@
 // token. That is more exact, and it takes the sign fix-ups and the product of scales out of the
 // inner loop, which leaves five vector operations for 32 products.
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "kernels.h"
 
@@ -92,18 +90,7 @@ void multiply(const Block *weights, int64_t rows, int64_t blocks, const int16_t 
     }
 }
 
-template <size_t... Index>
-constexpr auto by_tile_size(std::index_sequence<Index...>) {
-    return std::array{multiply<Index + 1>...};
-}
-constexpr auto kMultiply = by_tile_size(std::make_index_sequence<kMaxTile>());
-
-bool handles(const ggml_tensor *op) {
-    const ggml_tensor *weights = op->src[0], *input = op->src[1];
-    return weights->type == GGML_TYPE_Q8_0 && input->type == GGML_TYPE_F32 && op->type == GGML_TYPE_F32 &&
-           ggml_is_matrix(weights) && ggml_is_contiguous(weights) && ggml_is_contiguous(input) &&
-           ggml_is_contiguous(op) && op->op_params[1] == GGML_HINT_NONE;
-}
+bool handles(const ggml_tensor *op) { return is_plain_product(op) && op->src[0]->type == GGML_TYPE_Q8_0; }
 
 size_t work_size(const ggml_tensor *op, int threads) {
     return Tokens::bytes(op->src[1]) * (ggml_nrows(op->src[1]) <= kFewTokens ? threads : 1);
@@ -116,13 +103,9 @@ void run(const ggml_compute_params *params, ggml_tensor *op) {
     for (int64_t tile = few ? 0 : params->ith; tile < tokens.tiles; tile += few ? 1 : params->nth) {
         tokens.round(input, tile);
     }
-    if (!few) {
-        if (params->ith == 0) ggml_threadpool_chunk_set(params->threadpool, params->nth);
-        ggml_barrier(params->threadpool);
-    }
+    if (!few) begin_tasks(params);
 
-    // With few tokens memory is the limit, and each thread streams one share. With more, threads take
-    // panels as they become free, since cores differ in speed.
+    // With few tokens memory is the limit, and each thread streams one share. With more, they take panels.
     const int64_t rows = op->ne[0], blocks = tokens.width / kBlock;
     const int64_t share = (rows + params->nth - 1) / params->nth;
     const int64_t fitting = kPanelBytes / (blocks * sizeof(Block));
@@ -131,11 +114,12 @@ void run(const ggml_compute_params *params, ggml_tensor *op) {
         const Block *weights = static_cast<const Block *>(op->src[0]->data) + row * blocks;
         for (int64_t tile = 0; tile < tokens.tiles; ++tile) {
             const int64_t first = tokens.first_of(tile);
-            kMultiply[tokens.first_of(tile + 1) - first - 1](
-                weights, std::min(panel, rows - row), blocks, tokens.values + first * tokens.width,
-                tokens.scales + first, static_cast<float *>(op->data) + first * rows + row, rows);
+            with_size<kMaxTile>(tokens.first_of(tile + 1) - first, [&](auto size) {
+                multiply<size>(weights, std::min(panel, rows - row), blocks, tokens.values + first * tokens.width,
+                               tokens.scales + first, static_cast<float *>(op->data) + first * rows + row, rows);
+            });
         }
-        row = few ? rows : ggml_threadpool_chunk_add(params->threadpool, 1) * panel;
+        row = few ? rows : next_task(params) * panel;
     }
 }
 
