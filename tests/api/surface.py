@@ -1,0 +1,186 @@
+"""Everything that a program can rely on, as facts about names.
+
+Run this file to record additions in released.txt. It never removes a fact.
+"""
+
+import dataclasses
+import dis
+import importlib
+import inspect
+import typing
+from collections import defaultdict
+from pathlib import Path
+
+import click
+import typing_extensions
+
+RELEASED = Path(__file__).with_name("released.txt")
+MODULES = ["", ".backends", ".capi", ".compat", ".ray", ".samplers", ".server", ".sources"]
+PROTOCOLS = {
+    f"__{name}__"
+    for name in [
+        "enter",
+        "aenter",
+        "iter",
+        "aiter",
+        "next",
+        "anext",
+        "len",
+        "getitem",
+        "call",
+        "await",
+    ]
+}
+REQUIRED = "required:"
+# Users get these from other calls, so their constructors are private, as results' are.
+RECEIVED = {
+    f"pl.{name}"
+    for name in [
+        "Conversation",
+        "Memory",
+        "ModelInfo",
+        "State",
+        "StatusStream",
+        "Stream",
+        "Turn",
+        "Vocab",
+    ]
+}
+
+
+def current():
+    facts = defaultdict(set)
+    for source in (python_facts(), c_facts(), command_facts(), route_facts()):
+        for name, *about in source:
+            facts[name].update(fact.replace(" ", "") for fact in about)
+    return facts
+
+
+def released():
+    lines = RELEASED.read_text("utf-8").splitlines()
+    return {name: set(about.split()) for name, _, about in (line.partition(" |") for line in lines)}
+
+
+def breaks(old, new):
+    """All that was true stays so, except that what was required may stop being so."""
+    found = [f"{name} is gone" for name in old if name not in new]
+    for name in old.keys() & new.keys():
+        found += [f"{name} lost {f}" for f in old[name] - new[name] if not f.startswith(REQUIRED)]
+        found += [f"{name} gained {f}" for f in new[name] - old[name] if f.startswith(REQUIRED)]
+    return sorted(found)
+
+
+def python_facts():
+    for suffix in MODULES:
+        module = importlib.import_module(f"pyllama{suffix}")
+        for name in module.__all__:
+            yield from object_facts(f"pl{suffix}.{name}", getattr(module, name))
+
+
+def object_facts(name, value):
+    if typing_extensions.is_typeddict(value):
+        yield name, *value.__annotations__
+    elif inspect.isclass(value):
+        yield from class_facts(name, value)
+    elif isinstance(value, property):
+        yield (name, "settable") if value.fset else (name,)
+    elif inspect.isfunction(value) or inspect.ismethod(value):
+        yield name, *signature_facts(value)
+    else:
+        yield (name,)
+
+
+def class_facts(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("pyllama")]
+    if issubclass(cls, Exception):
+        yield name, *(f"is:{base.__name__}" for base in cls.__mro__[1:-3])
+    elif issubclass(cls, tuple):
+        yield name, *(f"{index}:{field}" for index, field in enumerate(cls._fields))
+    elif name not in RECEIVED and not (dataclasses.is_dataclass(cls) and ".samplers." not in name):
+        yield name, *signature_facts(cls.__init__)
+    for base in ours:
+        steps = dis.get_instructions(base.__init__) if "__init__" in vars(base) else ()
+        assigned = (step.argval for step in steps if step.opname == "STORE_ATTR")
+        for member in (*vars(base), *inspect.get_annotations(base), *assigned):
+            if not member.startswith("_") or member in PROTOCOLS:
+                yield from object_facts(f"{name}.{member}", getattr(cls, member, None))
+
+
+def signature_facts(function):
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for index, p in enumerate(parameters):
+        if p.kind is p.VAR_KEYWORD:
+            yield from keywords_of(function, p.annotation)
+        elif p.kind is p.VAR_POSITIONAL:
+            yield "*"
+        else:
+            yield from [f"{index}:{p.name}"] if p.kind is not p.KEYWORD_ONLY else [p.name]
+            if p.default is p.empty:
+                yield REQUIRED + p.name
+            elif isinstance(p.default, bool | int | float | str | tuple | None):
+                yield f"{p.name}={p.default!r}"
+
+
+def keywords_of(function, annotation):
+    if isinstance(annotation, str):
+        annotation = eval(
+            annotation, vars(typing_extensions) | inspect.unwrap(function).__globals__
+        )
+    tables = typing.get_args(annotation)
+    return (
+        tables[0].__annotations__
+        if tables and typing_extensions.is_typeddict(tables[0])
+        else ["**"]
+    )
+
+
+def c_facts():
+    """Their types are in bindings/abi.json."""
+    from pyllama.capi import lib
+
+    return ((f"lib.{name}",) for name in dir(lib) if not name.startswith("_"))
+
+
+def command_facts(command=None, name="pyllama"):
+    from pyllama.cli import commands
+
+    command = command or commands
+    yield (name,)
+    arguments = [param for param in command.params if isinstance(param, click.Argument)]
+    for param in command.params:
+        spellings = [f"#{arguments.index(param)}"] if param in arguments else param.opts
+        yield name, *spellings, *param.secondary_opts
+        yield name, *(f"{spellings[-1]}={choice}" for choice in getattr(param.type, "choices", ()))
+        if param.required:
+            yield name, REQUIRED + spellings[-1]
+    for part, inner in getattr(command, "commands", {}).items():
+        yield from command_facts(inner, f"{name} {part}")
+
+
+def route_facts():
+    from tiny_models import KINDS, tiny_model
+
+    import pyllama as pl
+    from pyllama.server import create_app
+
+    with pl.LLM(tiny_model(KINDS["attention"]), n_ctx=64, threads=1) as llm:
+        schema = create_app(llm).openapi()
+    for path, methods in schema["paths"].items():
+        for method, operation in methods.items():
+            content = operation.get("requestBody", {}).get("content", {})
+            body = content.get("application/json", {}).get("schema", {})
+            if "$ref" in body:
+                body = schema["components"]["schemas"][body["$ref"].rpartition("/")[2]]
+            required = (REQUIRED + field for field in body.get("required", ()))
+            yield f"{method.upper()} {path}", *body.get("properties", ()), *required
+
+
+if __name__ == "__main__":
+    import sys
+
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    facts = current()
+    if RELEASED.exists() and (found := breaks(released(), facts)):
+        sys.exit("\n".join(found))
+    lines = (" ".join([name, "|", *sorted(about)]) + "\n" for name, about in sorted(facts.items()))
+    RELEASED.write_text("".join(lines), encoding="utf-8", newline="\n")
