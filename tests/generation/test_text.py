@@ -95,6 +95,12 @@ def test_no_tokens_no_prompt_and_odd_characters(llm):
             call("x" * 10**7)
 
 
+def test_the_text_of_every_token_that_came_is_not_kept(model):
+    for token in range(5000):
+        model.vocab.piece(token)
+    assert len(model.vocab._pieces) <= 2048
+
+
 def test_an_empty_prompt_with_no_bos():
     with (
         pl.LLM(tiny_model("llama", vocab="gpt-2"), **EXACT) as llm,
