@@ -24,6 +24,9 @@ ROUND_SECONDS = 15
 HANG_SECONDS = 600
 MAX_GROWTH = 0.01
 
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+M_MMAP_THRESHOLD = -3
+
 
 class Sample(NamedTuple):
     seconds: float
@@ -42,8 +45,8 @@ def private_bytes():
 
 def measure(start):
     process, before = psutil.Process(), private_bytes()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if GLIBC:
+        GLIBC.malloc_trim(0)
     return Sample(
         time.monotonic() - start,
         after := private_bytes(),
@@ -114,11 +117,11 @@ def known_answer(llm):
 def soak(llm, seconds, seed):
     """Yields a sample and the counts so far after each round."""
     callers = [Caller(llm, f"{seed} {index}") for index in range(THREADS + TASKS)]
-    start, answer = time.monotonic(), known_answer(llm)
     faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    idle_threads = psutil.Process().num_threads()
+    answer, idle_threads = known_answer(llm), psutil.Process().num_threads()
     run_round(callers[:1], callers[-1:], None)
-    end = time.monotonic() + seconds
+    start = time.monotonic()
+    end = start + seconds
     while True:
         assert known_answer(llm) == answer
         yield at_rest(start, idle_threads), sum((caller.counts for caller in callers), Counter())
@@ -138,6 +141,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faulthandler.enable()
+    if (
+        GLIBC
+    ):  # or it raises this by itself, and each thread's arena keeps megabytes that were freed
+        GLIBC.mallopt(M_MMAP_THRESHOLD, 2**17)
 
     samples = []
     # The pool is too small for four long requests, so some are set aside and read again.
