@@ -1,8 +1,7 @@
 """llama.cpp inside a Python program.
 
-The public API is the names in `__all__`, among them the modules `backends`, `capi`, `compat` and
-`samplers`. `pyllama.ray` and `pyllama.server` are public too, and need their extras. Other modules
-are private.
+The public API is the names in `__all__`, and the modules `backends`, `capi`, `compat`, `samplers`
+and `sources`. `ray` and `server` are public too, and need their extras. Other modules are private.
 """
 
 import lazy_loader
