@@ -18,6 +18,7 @@ PYBIND11_MODULE(_native, module) {
     bind_context(module);
     bind_grammar(module);
     bind_memory(module);
+    bind_progress(module);
     bind_sampling(module);
     bind_turns(module);
     bind_vocab(module);

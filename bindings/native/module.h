@@ -29,6 +29,7 @@ void bind_chat(py::module_ &module);
 void bind_context(py::module_ &module);
 void bind_grammar(py::module_ &module);
 void bind_memory(py::module_ &module);
+void bind_progress(py::module_ &module);
 void bind_sampling(py::module_ &module);
 void bind_turns(py::module_ &module);
 void bind_vocab(py::module_ &module);

@@ -1,12 +1,17 @@
 # The module of bindings/native/. Handles are passed as addresses.
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 class Flag:
     def set(self) -> None: ...
+
+class Progress:
+    def __init__(self, report: Callable[[float], object], /) -> None: ...
+    def addresses(self) -> tuple[int, int]: ...
+    def raise_parked(self) -> None: ...
 
 class Chain:
     def __init__(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama._progress import Report
-from pyllama.capi import ffi, lib
+from pyllama.capi import _native, ffi, lib
 from pyllama.core import engine, file_trial, footprint, room
 from pyllama.core.engine import Pointer
 from pyllama.core.footprint import HOST
@@ -97,18 +97,17 @@ def with_progress(
     params: Pointer,
     report: Report | None,
 ) -> Pointer:
-    """An exception in `report` cannot cross C. It is parked, the load stops, and then it is raised."""
-    raised: list[BaseException] = []
+    """An exception in `report` stops the load, and is then raised."""
+    progress = _native.Progress(report or (lambda fraction: None))
     if report is not None:
-        params.progress_callback = _kept_alive = ffi.callback(
-            "llama_progress_callback",
-            lambda fraction, _: (report(fraction), True)[1],
-            error=False,
-            onerror=lambda kind, error, traceback: raised.append(error),
-        )
+        callback, data = progress.addresses()
+        params.progress_callback = ffi.cast("llama_progress_callback", callback)
+        params.progress_callback_user_data = ffi.cast("void *", data)
     with engine.explained():
         pointer = load()
-    if raised:
+    try:
+        progress.raise_parked()
+    except BaseException:
         free(pointer)
-        raise raised.pop()
+        raise
     return pointer
