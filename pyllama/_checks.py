@@ -4,6 +4,7 @@ import difflib
 import itertools
 import numbers
 import os
+import re
 import reprlib
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -18,6 +19,9 @@ Check = Callable[[str, Any], Any]
 INT32_MAX = 2**31 - 1
 MAX_SPECIFICATION = 2**18
 MAX_DEPTH = 64
+_NOT_IN_PATHS = re.compile(
+    r"[\0\ud800-\udc7f\udd00-\udfff]"
+)  # the rest stand for undecodable bytes
 
 
 def invalid(name: str, wanted: str, value: object) -> InvalidArgumentError:
@@ -119,7 +123,7 @@ def json_data(name: str, value: Any, limit: int = MAX_SPECIFICATION) -> Any:
 
 def path(name: str, value: Any) -> Path:
     spelled = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(spelled, str) or not spelled or "\0" in spelled:
+    if not isinstance(spelled, str) or not spelled or _NOT_IN_PATHS.search(spelled):
         raise invalid(name, "a file's path", value)
     return Path(os.path.expanduser(spelled))  # noqa: PTH111  Path's own raises on an unknown user
 

@@ -92,7 +92,7 @@ int try_server(const Arguments &arguments) {
     return 0;
 }
 
-// A file's trial says only why it failed, and a damaged count in it cannot use up the machine's memory.
+// A file's trial says only why it failed, and a damaged count cannot take much memory or time.
 void begin_file_trial() {
     const ggml_log_callback log_errors = [](ggml_log_level level, const char *text, void *) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
@@ -101,9 +101,17 @@ void begin_file_trial() {
     mtmd_log_set(log_errors, nullptr);
 #if !defined(_WIN32) && !defined(__SANITIZE_ADDRESS__)
     const rlimit memory{rlim_t(2) << 30, rlim_t(2) << 30};
+    const rlimit seconds{10, 11};
     setrlimit(RLIMIT_DATA, &memory);
+    setrlimit(RLIMIT_CPU, &seconds);
 #endif
     rehearse_graphs();
+}
+
+// In words, since to a parent that ignores SIGCHLD every status reads 0.
+[[noreturn]] void pass_file_trial() {
+    std::fputs("\npassed\n", stderr);
+    std::_Exit(0);
 }
 
 // Making a context plans its graphs. If the engine declines to, it will tell the caller why.
@@ -115,7 +123,7 @@ void try_graphs(llama_model *model) {
     llama_context *context = llama_init_from_model(model, params);
     if (!context) return;
     if (llama_model_has_encoder(model)) {  // its graph is planned only for a step, which must not start
-        rehearse_graphs([] { std::_Exit(0); });
+        rehearse_graphs(pass_file_trial);
         llama_batch_ext *batch = llama_batch_ext_init(context);
         const llama_pos start = 0;
         llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), &start);
@@ -139,7 +147,7 @@ int try_model(const Arguments &arguments) {
     llama_model *model = llama_model_load_from_file(arguments.at(0).c_str(), params);
     if (!model) return kRefused;
     if (!params.vocab_only) try_graphs(model);
-    return 0;
+    pass_file_trial();
 }
 
 // FILE. No weight is read.
@@ -147,7 +155,8 @@ int try_projector(const Arguments &arguments) {
     begin_file_trial();
     mtmd_context_params params = mtmd_context_params_default();
     params.use_gpu = false;
-    return mtmd_get_memory_usage(arguments.at(0).c_str(), params).backend_mem_usage.empty() ? kRefused : 0;
+    if (mtmd_get_memory_usage(arguments.at(0).c_str(), params).backend_mem_usage.empty()) return kRefused;
+    pass_file_trial();
 }
 
 // SOURCE TARGET FILE_TYPE THREADS REQUANTIZE

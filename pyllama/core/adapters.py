@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from pyllama import _checks
 from pyllama.capi import ffi, lib
-from pyllama.core import engine
+from pyllama.core import engine, weights
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Closeable, Handle
 from pyllama.core.header import Header
@@ -23,11 +23,13 @@ from pyllama.core.model import ModelFile
 from pyllama.errors import ClosedError, InvalidArgumentError, ModelError, UnsupportedError
 
 _SCALE = _checks.Number(-1e4, 1e4)
-_TYPES = {  # the engine aborts on any other
-    "general.type": "STRING",
-    "general.architecture": "STRING",
-    "adapter.type": "STRING",
-    "adapter.lora.alpha": "FLOAT32",
+_KEY_TYPES = {
+    "general.type": lib.GGUF_TYPE_STRING,
+    "general.architecture": lib.GGUF_TYPE_STRING,
+    "adapter.lora.alpha": lib.GGUF_TYPE_FLOAT32,
+}
+_UNUSABLE_TYPES = {  # no matrix product takes these as weights
+    getattr(lib, f"GGML_TYPE_{name}") for name in ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")
 }
 _serials = itertools.count()
 
@@ -136,37 +138,41 @@ def _free(model: Handle, adapter: Pointer) -> None:
             lib.llama_adapter_lora_free(adapter)
 
 
-def _read(path: Path) -> Any:
-    import gguf  # slow to import
-
-    Header.read(path)  # names what is wrong with a damaged file
-    return gguf.GGUFReader(path)
-
-
 def _require_lora(path: Path, model: ModelFile) -> None:
-    if Header.read(path).metadata.get("adapter.type") != "lora":
+    """What the engine does not check, and would abort at."""
+    header = Header.read(path)
+    if header.metadata.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter")
-    file = _read(path)
-    if "adapter.alora.invocation_tokens" in file.fields:
+    if "adapter.alora.invocation_tokens" in header.metadata:
         raise UnsupportedError(f"{path} is an activated LoRA, which is not supported")
-    for key, kind in _TYPES.items():
-        if key in file.fields and file.fields[key].types[0].name != kind:
-            raise ModelError(f"{path} is damaged: {key} is not of type {kind}")
-    for tensor in file.tensors:
-        is_number = tensor.tensor_type.name not in ("I8", "I16", "I32", "I64", "F64")
-        stacks = len(tensor.shape) > 2 and "_exps" not in tensor.name
-        if not is_number or stacks or not tensor.n_elements:
-            raise ModelError(f"{path} does not fit {model.path.name}: {tensor.name} is unusable")
+    for key, kind in _KEY_TYPES.items():
+        if header.types.get(key, kind) != kind:
+            wanted = engine.string(lib.gguf_type_name(kind))
+            raise ModelError(f"{path} is damaged: {key} is not of type {wanted}")
+    tensors = model._header.tensors
+    for name, factor in header.tensors.items():
+        target = name.removesuffix(".lora_a").removesuffix(".lora_b")
+        base, first = tensors.get(target), header.tensors.get(f"{target}.lora_a")
+        if not (base and first):
+            continue  # the engine refuses it, or has no use for it
+        if (is_table := target.endswith("token_embd.weight")) and "output.weight" not in tensors:
+            raise UnsupportedError(f"{path} changes {target}, which this model's output shares")
+        usable = factor.size and factor.type not in _UNUSABLE_TYPES
+        has_same_rank = not is_table or factor.shape[0] == first.shape[0]
+        if not (usable and has_same_rank and factor.shape[2:] == base.shape[2:]):
+            raise ModelError(f"{path} does not fit {model.path.name}: {name} is unusable")
 
 
 def _read_directions(path: Path, shape: tuple[int, int]) -> Floats:
-    if Header.read(path).architecture != "controlvector":
+    if (header := Header.read(path)).architecture != "controlvector":
         raise ModelError(f"{path} is not a control vector")
     rows = np.zeros(shape, np.float32)
-    for tensor in _read(path).tensors:
-        layer = int(found[1]) if (found := re.fullmatch(r"direction\.(\d+)", tensor.name)) else 0
-        is_row = tensor.data.shape == shape[1:] and tensor.data.dtype.kind == "f"
-        if not (is_row and 1 <= layer <= shape[0]):
-            raise ModelError(f"{path} does not fit this model: there is no place for {tensor.name}")
-        rows[layer - 1] = tensor.data
+    with path.open("rb") as file:
+        for name, tensor in header.tensors.items():
+            layer = int(found[1]) if (found := re.fullmatch(r"direction\.(\d+)", name)) else 0
+            if tensor.shape != (shape[1], 1, 1, 1) or not 1 <= layer <= shape[0]:
+                raise ModelError(f"{path} does not fit this model: there is no place for {name}")
+            rows[layer - 1] = weights.read_rows(file, tensor, [0])
+    if not np.isfinite(rows).all():
+        raise ModelError(f"{path} is damaged: it holds a NaN or an infinity")
     return rows

@@ -66,7 +66,9 @@ class Context(Resource):
             self.n_ctx, pool = fitting.sizes(model, n_ctx, self.n_seq, cache_tokens, checked)
             params = context_params.build(model._header, self.n_seq, pool, checked)
             context = _open(model, params)
-            self._pool = Pool(context, checked, on_cpu=model.gpu_layers <= model.n_layer)
+            self._pool = Pool(
+                context, checked, on_cpu=context_params.computes_on_cpu(model, params)
+            )
             self._handle = Handle(
                 "Context", context, self._pool.free_with_context, model._handle, needs_threads=True
             )
@@ -167,7 +169,7 @@ class Context(Resource):
         if _checks.instance("batch", batch, Batch, "a Batch")._context is not self:
             raise InvalidArgumentError("this batch was made for another context")
         with self._handle.lock, batch._handle.lock:
-            _ = self.handle
+            _ = self.handle, batch._handle.pointer
             self._check_runs(batch._runs, encode=encode)
             if self.memory._window and len(batch) > self.n_ubatch:
                 self._place(batch._runs)

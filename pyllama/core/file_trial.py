@@ -22,7 +22,7 @@ def require_passed(role: Role, path: Path, header: Header) -> None:
     ending = trials.run([role, path], seconds=_SECONDS)
     if ending.status == trials.REFUSED:
         raise ModelError(f"{engine.version()} cannot load {path}: {_reason(ending.lines[-4:])}")
-    if ending.status:
+    if "passed" not in ending.lines[-1:]:
         raise ModelError(f"{path} is damaged, and failed a trial load: {ending}")
     for record in records:
         record.keep()

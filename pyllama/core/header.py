@@ -17,6 +17,7 @@ from pyllama.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 _SAMPLE_BYTES = 1024
+_ALIGNMENT = 32
 MAX_LAYERS = 512
 _UNSPECIFIED = 2**32 - 1
 _ROPE_SCALINGS = ("none", "linear", "yarn", "longrope")
@@ -86,7 +87,7 @@ class Header:
         return sum(tensor.size for tensor in self.tensors.values())
 
     def fault(self) -> str | None:
-        """A value at which the engine would abort the process, whatever the architecture."""
+        """What would abort the engine, and a trial would miss or explain badly."""
         layers = self.metadata.get(f"{self.architecture}.block_count", 1)
         scaling = self.metadata.get(f"{self.architecture}.rope.scaling.type", "none")
         pooling = self.metadata.get(f"{self.architecture}.pooling_type", 0)
@@ -96,6 +97,8 @@ class Header:
             return f"its block_count is {layers!r}, and the engine takes 1 to {MAX_LAYERS}"
         if scaling not in _ROPE_SCALINGS:
             return f"its rope.scaling.type is {scaling!r}, not one of {', '.join(_ROPE_SCALINGS)}"
+        if any(tensor.offset % _ALIGNMENT for tensor in self.tensors.values()):
+            return f"its tensors are not aligned to {_ALIGNMENT} bytes"
         return None
 
     def sample_weights(self) -> str:

@@ -89,6 +89,13 @@ class Projector(Resource):
     ) -> None:
         if (header := Header.read(path)).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
+        for modality in (
+            "vision",
+            "audio",
+        ):  # the engine would abort at an input that nothing reads
+            has_layers = any(name.startswith(f"{modality[0]}.blk.") for name in header.tensors)
+            if has_layers and header.metadata.get(f"clip.{modality}.block_count") == 0:
+                raise ModelError(f"{path} is damaged: it has {modality} layers, but counts none")
         require_embeddings_input(model)
         if model._loader.tries_files:
             file_trial.require_passed("projector", path, header)

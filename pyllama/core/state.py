@@ -11,6 +11,8 @@ from pyllama.core.history import UNEDITED, History, Positions
 from pyllama.core.memory import Blob
 from pyllama.errors import StateError
 
+_RECORD_WORDS = (3, 6)  # without and with positions on a grid
+
 
 class State:
     """Made by `Context.save` or `State.read`, and never changed. Its length is in positions."""
@@ -83,8 +85,26 @@ class State:
         return cls(
             tokens=tokens,
             logits=logits if logits.size else None,
-            blob=blob,
+            blob=blob[:0] if _has_stray_position(blob, len(tokens)) else blob,
             length=len(tokens),
             edited=UNEDITED,
             fingerprints=contents.fingerprints,
         )
+
+
+def _has_stray_position(blob: Blob, length: int) -> bool:
+    """The engine checks all else in a blob. A cell at a negative position it could never remove.
+
+    Each attention cache has a table of words: 1, a count, and records that start with a position and 1.
+    """
+    words, end = blob[: len(blob) // 4 * 4].view("<i4"), 2  # after the magic and the sequence's id
+    ones = np.flatnonzero(words[:-3] == 1)
+    for start in ones[(words[ones + 3] == 1) & (words[ones + 1] > 0)].tolist():
+        for width in _RECORD_WORDS if start >= end else ():
+            table = words[start + 2 :][: width * int(words[start + 1])]
+            if (table[1::width] == 1).all():
+                if not 0 <= table[::width].min() <= table[::width].max() < length:
+                    return True
+                end = start + 2 + len(table)
+                break
+    return False

@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pyllama import _checks
 from pyllama.chat import media_parts
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Message
@@ -59,7 +60,7 @@ def load(llm: LLM, path: str | os.PathLike[str]) -> Record:
     try:
         document = json.loads(bytes(contents.sections["messages"]))
         record = Record(*(document[field] for field in Record._fields))
-        messages = _untag_raw(record.messages)
+        messages = _checks.instance("messages", _untag_raw(record.messages), list, "a list")
         record = record._replace(messages=messages and chat_messages.checked(messages))
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"{path} has damaged messages: {error}") from None
