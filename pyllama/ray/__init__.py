@@ -9,11 +9,10 @@ if importlib.util.find_spec("ray") is None:
     raise ImportError('pyllama.ray needs Ray: run `pip install ".[ray]"` in a clone', name="ray")
 
 from pyllama import _checks
-from pyllama.chat.options import ChatOptions
+from pyllama.chat.options import ChatOptions, CompleteOptions
 from pyllama.errors import UnsupportedError
 from pyllama.ray import _actors, _columns, _stage
 from pyllama.ray._stage import StageOptions
-from pyllama.runtime.options import GenerationOptions
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from pyllama.sources import Source
     from pyllama.tasks.conversation import Schema
     from pyllama.tasks.embedder import PromptName
+    from pyllama.tasks.norms import Norm
 
 __all__ = ["chat", "complete", "embed"]
 
@@ -33,7 +33,7 @@ class _ChatOptions(StageOptions, ChatOptions, total=False):
     pass
 
 
-class _CompleteOptions(StageOptions, GenerationOptions, total=False):
+class _CompleteOptions(StageOptions, CompleteOptions, total=False):
     pass
 
 
@@ -76,7 +76,7 @@ def embed(
     column: str = "text",
     output: str = "embedding",
     prompt: PromptName | None = None,
-    normalize: bool = True,
+    normalize: Norm | None = None,
     truncate: bool = False,
     **options: Unpack[StageOptions],
 ) -> Dataset:
@@ -94,7 +94,8 @@ def _split(
     """The stage's options, and each request's. A mistake raises here, before any actor starts."""
     if options.get("adapters"):
         raise UnsupportedError(
-            "adapters belong to a Model in this process, so no actor can use them"
+            "an Adapter belongs to a Model in this process: "
+            'pass settings={"adapters": path}, and each actor opens its own'
         )
     checked = _checks.checked(options, table, beside=["column", "output", "schema", *others])
     stage = {name: checked.pop(name) for name in StageOptions.__annotations__ if name in checked}

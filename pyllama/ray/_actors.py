@@ -4,12 +4,14 @@ Each starts with a trial request. A fault that every row would share, such as a 
 chat template, then fails the run at once and is not written a million times.
 """
 
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from pyllama.errors import OutputError
+from pyllama.ray import _deaths
 from pyllama.ray._columns import Layout, Outcome
 from pyllama.sources import Source
 from pyllama.tasks.embedder import Embedder
@@ -21,18 +23,35 @@ Options = Mapping[str, Any]
 _TRIAL = {"max_tokens": 0, "cache": False}
 
 
-class Completing:
+class _Actor(ABC):
     def __init__(self, source: Source, settings: Options, layout: Layout, options: Options) -> None:
-        self._llm, self._layout, self._options = LLM(source, **settings), layout, options
-        self._llm.complete("a", **{**options, **_TRIAL})
+        self._layout, self._options = layout, options
+        with _deaths.counted("loading", source):
+            self._load(source, settings)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        prompts = self._layout.inputs(batch)
-        replies = self._llm.complete_many(prompts, errors="return", **self._options)
-        return self._layout.extended(batch, [_validated(reply) for reply in replies])
+        inputs = self._layout.inputs(batch)
+        with _deaths.counted("working on", inputs):
+            return self._layout.extended(batch, list(map(_outcome, self._results(inputs))))
+
+    @abstractmethod
+    def _load(self, source: Source, settings: Options) -> None: ...
+
+    @abstractmethod
+    def _results(self, inputs: list[Any]) -> Sequence[object]:
+        """With each error in its row's place."""
 
 
-class Chatting:
+class Completing(_Actor):
+    def _load(self, source: Source, settings: Options) -> None:
+        self._llm = LLM(source, **settings)
+        self._llm.complete("a", **{**self._options, **_TRIAL})
+
+    def _results(self, inputs: list[Any]) -> Sequence[object]:
+        return self._llm.complete_many(inputs, errors="return", **self._options)
+
+
+class Chatting(_Actor):
     def __init__(
         self,
         source: Source,
@@ -41,16 +60,17 @@ class Chatting:
         options: Options,
         system: str | None,
     ) -> None:
-        self._llm, self._layout, self._options = LLM(source, **settings), layout, options
         self._system = system
-        roles = ["user", "assistant"] if options.get("continue_final_message") else ["user"]
-        trial = [{"role": role, "content": "a"} for role in roles]
-        self._llm.chat(self._messages(trial), **{**options, **_TRIAL})
+        super().__init__(source, settings, layout, options)
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        chats = map(self._messages, self._layout.inputs(batch))
-        replies = self._llm.chat_many(chats, errors="return", **self._options)
-        return self._layout.extended(batch, [_validated(reply) for reply in replies])
+    def _load(self, source: Source, settings: Options) -> None:
+        self._llm = LLM(source, **settings)
+        roles = ["user", "assistant"] if self._options.get("continue_final_message") else ["user"]
+        trial = [{"role": role, "content": "a"} for role in roles]
+        self._llm.chat(self._messages(trial), **{**self._options, **_TRIAL})
+
+    def _results(self, inputs: list[Any]) -> Sequence[object]:
+        return self._llm.chat_many(map(self._messages, inputs), errors="return", **self._options)
 
     def _messages(self, said: Any) -> Any:
         if self._system is None or not isinstance(said, str | list) or said == []:
@@ -60,24 +80,19 @@ class Chatting:
         return [{"role": "system", "content": self._system}, *said]
 
 
-class Embedding:
-    def __init__(self, source: Source, settings: Options, layout: Layout, options: Options) -> None:
-        self._embedder, self._layout, self._options = Embedder(source, **settings), layout, options
-        self._embedder.embed("", **options)
+class Embedding(_Actor):
+    def _load(self, source: Source, settings: Options) -> None:
+        self._embedder = Embedder(source, **settings)
+        self._embedder.embed("", **self._options)
 
-    def __call__(self, batch: pa.Table) -> pa.Table:
-        rows = embed_each(self._embedder, self._layout.inputs(batch), **self._options)
-        return self._layout.extended(batch, [_outcome(row) for row in rows])
+    def _results(self, inputs: list[Any]) -> Sequence[object]:
+        return embed_each(self._embedder, inputs, **self._options)
 
 
 def _outcome(result: object) -> Outcome:
-    return Outcome(None, result) if isinstance(result, Exception) else Outcome(result)
-
-
-def _validated(reply: Reply[Any] | Exception) -> Outcome:
-    if isinstance(reply, Reply):
+    if isinstance(result, Reply):
         try:
-            _ = reply.value
+            _ = result.value
         except OutputError as error:
-            return Outcome(reply, error)
-    return _outcome(reply)
+            return Outcome(result, error)
+    return Outcome(None, result) if isinstance(result, Exception) else Outcome(result)

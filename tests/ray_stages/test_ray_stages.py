@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_cluster import local_cluster
 from support import EXACT, TOLERANCE, UPSTREAM, forcing
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
 import pyllama as pl
@@ -43,6 +45,11 @@ def bert():
 def cluster():
     with local_cluster(cpus=2):
         yield
+
+
+@pytest.fixture(scope="module")
+def rows(cluster):
+    return ray.data.from_arrow(pa.table({"prompt": ["Hello"], "a_error": [None], "text": [""]}))
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +114,7 @@ def test_no_row_is_lost_or_doubled_when_an_actor_is_killed(cluster, llm, tmp_pat
     ]
 
 
+@pytest.mark.slow
 def test_embeddings_go_from_parquet_to_parquet(cluster, embedder, tmp_path):
     texts = ["a harbour", "", None, None, "the tide", TOO_LONG, "gulls"]
     pa.parquet.write_table(pa.table({"id": range(7), "text": texts}), tmp_path / "in.parquet")
@@ -126,10 +134,22 @@ def test_embeddings_go_from_parquet_to_parquet(cluster, embedder, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_missing_model_fails_the_run(cluster, tmp_path):
-    rows = ray.data.from_arrow(pa.table({"prompt": ["Hello"]}))
+def test_a_missing_model_fails_the_run(rows, tmp_path):
     with pytest.raises(ray.exceptions.RayError, match=r"ModelError: .*absent\.gguf"):
         plr.complete(rows, tmp_path / "absent.gguf").take_all()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_row_that_always_kills_its_actor_fails_the_run(cluster, tmp_path):
+    def die(logits, history):
+        (tmp_path / str(os.getpid())).touch()
+        os._exit(1)
+
+    rows = ray.data.from_arrow(pa.table({"prompt": ["Poison"]}))
+    with pytest.raises(pl.EngineError, match=r"died 4 times while working on \['Poison'\]"):
+        plr.complete(rows, tiny_model("llama"), settings=SETTINGS, sampler=die).take_all()
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 @pytest.mark.slow
@@ -166,19 +186,17 @@ def test_the_cluster_stays_on_loopback(cluster):
         ({"settings": 4}, pl.InvalidArgumentError, "settings must be a dict"),
         ({"column": "Prompt"}, pl.InvalidArgumentError, r"no column 'Prompt'.*'prompt', 'a_error'"),
         ({"output": "a"}, pl.InvalidArgumentError, "already has a column 'a_error'"),
-        ({"adapters": "lora.gguf"}, pl.UnsupportedError, "adapters"),
+        ({"adapters": "lora.gguf"}, pl.UnsupportedError, 'settings={"adapters"'),
         ({"source": object()}, pl.InvalidArgumentError, "for each actor to load"),
         ({"dataset": ["Hello"]}, pl.InvalidArgumentError, "Dataset"),
     ],
 )
-def test_a_mistake_raises_before_anything_runs(cluster, arguments, error, message):
-    rows = ray.data.from_arrow(pa.table({"prompt": ["Hello"], "a_error": [None]}))
+def test_a_mistake_raises_before_anything_runs(rows, arguments, error, message):
     with pytest.raises(error, match=message):
         plr.chat(**{"dataset": rows, "source": "any.gguf", **arguments})
 
 
-def test_asking_for_more_than_the_cluster_has_warns(cluster):
-    rows = ray.data.from_arrow(pa.table({"prompt": ["Hello"]}))
+def test_asking_for_more_than_the_cluster_has_warns(rows):
     with pytest.warns(RuntimeWarning, match="need 3 CPUs, and the cluster has 2") as caught:
         plr.chat(rows, "any.gguf", actors=3)
     assert caught[0].filename == __file__
@@ -188,14 +206,13 @@ def test_asking_for_more_than_the_cluster_has_warns(cluster):
 
 
 @pytest.fixture
-def actor_of(cluster, monkeypatch):
+def actor_of(rows, monkeypatch):
     """The object that a stage would have Ray make in each actor."""
 
     def make(self, actor, *, fn_constructor_args, **_):
         return actor(*fn_constructor_args)
 
     monkeypatch.setattr(ray.data.Dataset, "map_batches", make)
-    rows = ray.data.from_arrow(pa.table({"prompt": [""], "text": [""]}))
 
     def actor_of(stage, source=None, settings=SETTINGS, **options):
         return stage(rows, source or tiny_model("llama"), settings=settings, **options)
@@ -212,7 +229,7 @@ def run(actor, values, column="prompt"):
 def test_threads_follow_the_actors_cpus(actor_of, num_cpus, threads, used):
     given = {"n_ctx": 64} | ({"threads": threads} if threads else {})
     actor = actor_of(plr.complete, num_cpus=num_cpus, settings=given)
-    assert actor._llm._worker.scheduler.context.threads == used
+    assert actor._llm.threads == used
 
 
 def test_completions_have_the_replys_fields(actor_of, llm):
@@ -226,6 +243,31 @@ def test_completions_have_the_replys_fields(actor_of, llm):
             assert ours["token"] == theirs.token
             assert ours["logprob"] == pytest.approx(theirs.logprob, abs=TOLERANCE)
             assert [top["token"] for top in ours["top"]] == [token for token, _ in theirs.top]
+
+
+def test_an_actor_opens_its_own_adapter(actor_of, llm):
+    actor = actor_of(plr.complete, settings={**SETTINGS, "adapters": {tiny_lora(): 2}}, **GREEDY)
+    tuned = llm.complete("Hi", adapters={pl.Adapter(llm.model, tiny_lora()): 2}, **GREEDY)
+    assert run(actor, ["Hi"])[0]["reply"] == tuned.text != llm.complete("Hi", **GREEDY).text
+
+
+def test_only_work_that_was_left_unfinished_counts_as_a_death(actor_of, monkeypatch):
+    actor = actor_of(plr.complete, **GREEDY)
+    for _ in range(5):
+        run(actor, ["Poison"])
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        for _ in range(4):
+            run(actor, ["Poison"])
+    run(actor, ["Bread"])
+    with pytest.raises(pl.EngineError, match=r"died 4 times .*'Poison'"):
+        run(actor, ["Poison"])
+
+
+def test_a_completion_takes_a_thinking_budget(actor_of, llm):
+    options = {"thinking": 1, "thinking_tags": ("So", "Done"), **GREEDY}
+    [row] = run(actor_of(plr.complete, **options), ["So"])
+    assert row["reply"] == llm.complete("So", **options).text != llm.complete("So", **GREEDY).text
 
 
 def test_a_system_message_goes_before_text_parts_and_messages(actor_of, llm):
@@ -311,7 +353,7 @@ def test_an_actor_checks_columns_that_were_not_known_before(actor_of):
 
 
 def test_only_the_bad_texts_of_a_batch_fail(actor_of, embedder):
-    actor = actor_of(plr.embed, bert(), normalize=False)
+    actor = actor_of(plr.embed, bert(), {**SETTINGS, "normalize": False})
     good = {text: embedder.embed(text, normalize=False) for text in ("a", "the tide", "")}
 
     @settings(max_examples=25)
