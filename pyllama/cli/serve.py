@@ -130,8 +130,8 @@ def _open(
     served: Keywords = {}
     if source is not None or (embedding is None and reranker is None):
         source = models.source_or_default(source)
-        projector = llm_settings.get("projector") or _own_projector(source)
-        llm = models.open_llm(source, **settings, **(llm_settings | {"projector": projector}))
+        llm_settings["projector"] = llm_settings.get("projector") or _own_projector(source)
+        llm = models.open_llm(source, **settings, **llm_settings)
         served |= {"llm": owned.enter_context(llm), "llm_name": _name(source)}
         settings = {name: value for name, value in settings.items() if name in _PLACEMENT}
     elif llm_settings:
