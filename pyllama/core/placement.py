@@ -34,9 +34,7 @@ class Placement:
         self._check(layers)
 
         self._pointed_to: list[object] = []
-        self.params: Pointer = ffi.new(
-            "struct llama_model_params *", lib.llama_model_default_params()
-        )
+        self.params = self._new("struct llama_model_params *", lib.llama_model_default_params())
         options.assign(self.params, ModelOptions, settings)
         self.params.n_gpu_layers = layers if isinstance(layers, int) else -1
         self.params.devices = self._array("ggml_backend_dev_t", [*self.gpus, ffi.NULL])
@@ -48,7 +46,7 @@ class Placement:
 
     @property
     def is_automatic(self) -> bool:
-        return self._settings.get("gpu_layers", "auto") == "auto"
+        return bool(self._settings.get("gpu_layers", "auto") == "auto")
 
     def offloaded(self, n_layer: int) -> int:
         most = n_layer + 1 if self.gpus else 0  # the output counts as a layer
@@ -102,5 +100,8 @@ class Placement:
         self.params.tensor_buft_overrides = self._array(_OVERRIDE, rules)
 
     def _array(self, kind: str, content: Any) -> Pointer:
-        self._pointed_to.append(array := ffi.new(f"{kind}[]", content))
-        return array
+        return self._new(f"{kind}[]", content)
+
+    def _new(self, kind: str, content: Any) -> Pointer:
+        self._pointed_to.append(pointer := ffi.new(kind, content))
+        return pointer

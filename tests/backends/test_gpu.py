@@ -34,7 +34,7 @@ def cuda_plugin():
 def test_smollm_with_every_layer_offloaded_agrees_with_the_cpu(gpu):
     replies = []
     for layers in (0, "auto"):
-        with pl.LLM(f"{SMOLLM}:F16", n_ctx=256, parallel=1, gpu_layers=layers) as llm:
+        with pl.LLM(f"{SMOLLM}:F16", n_ctx=256, threads=1, gpu_layers=layers) as llm:
             replies.append(llm.chat(CHAT["messages"], temperature=0, logprobs=5))
             assert llm.model.gpu_layers == (llm.model.n_layer + 1 if layers else 0)
             assert (llm.model.devices[0].kind == "cpu") == (layers == 0)
