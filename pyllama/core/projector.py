@@ -89,13 +89,8 @@ class Projector(Resource):
     ) -> None:
         if (header := Header.read(path)).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
-        for modality in (
-            "vision",
-            "audio",
-        ):  # the engine would abort at an input that nothing reads
-            has_layers = any(name.startswith(f"{modality[0]}.blk.") for name in header.tensors)
-            if has_layers and header.metadata.get(f"clip.{modality}.block_count") == 0:
-                raise ModelError(f"{path} is damaged: it has {modality} layers, but counts none")
+        if fault := _fault(header):
+            raise ModelError(f"{path} is damaged: {fault}")
         require_embeddings_input(model)
         if model._loader.tries_files:
             file_trial.require_passed("projector", path, header)
@@ -184,6 +179,18 @@ class Projector(Resource):
                 raise EngineError(f"the projector failed: {engine.reason()}")
         rows = engine.copy_floats(lib.mtmd_get_output_embd(self.handle), count * self._width)
         return rows.reshape(count, self._width)
+
+
+def _fault(header: Header) -> str | None:
+    """What would abort the engine as it fills a graph's inputs, which a trial does not reach."""
+    keys = header.metadata
+    for modality in ("vision", "audio"):
+        has_layers = any(name.startswith(f"{modality[0]}.blk.") for name in header.tensors)
+        if has_layers and keys.get(f"clip.{modality}.block_count") == 0:
+            return f"it has {modality} layers, but counts none"
+    if keys.get("clip.projector_type") == "qwen2vl_merger" and keys.get("clip.vision.n_wa_pattern"):
+        return "its kind has no window attention, but it asks for some"
+    return None
 
 
 def _load(model: ModelFile, path: Path, params: Pointer, report: Report | None) -> Pointer:

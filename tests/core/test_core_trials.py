@@ -27,8 +27,8 @@ def changed(parts, fields=(), tensors=(), **keywords):
     return write(path, parts[0] | dict(fields), parts[1] | dict(tensors), **keywords)
 
 
-def projector_parts():
-    PROJECTORS["vision"](parts := Weights("clip", 0))
+def projector_parts(kind="vision"):
+    PROJECTORS[kind](parts := Weights("clip", 0))
     return parts.fields, parts.tensors
 
 
@@ -103,6 +103,7 @@ def test_what_would_abort_the_engine_is_an_error():
         "pl.inspect(path).memory": [changed(llama, TWICE)],
         "pl.LLM(sys.argv[1], projector=path)": [
             changed(projector, {"clip.use_silu": "yes"}),
+            changed(projector_parts("vision-mrope"), {"clip.vision.n_wa_pattern": 2}),
             changed(projector, {"clip.vision.block_count": 0}),
             changed(projector, {"clip.vision.attention.layer_norm_epsilon": -1.0}),
             changed(projector, tensors={"v.blk.0.attn_v.weight": np.ones((3, 3), "f4")}),
@@ -128,7 +129,7 @@ def test_an_adapter_that_would_abort_a_step_is_refused():
         pl.Adapter(sound_model("gemma2"), changed(lora_parts("gemma2", [table])))
     for tensors in (
         {f"{table}.lora_b": np.ones((64, 3), "f4")},
-        {f"{matrix}.lora_a": Blocks(GGMLQuantizationType.Q8_1, (32, 64), bytes(64 * 40))},
+        {f"{matrix}.lora_a": Blocks(GGMLQuantizationType.Q8_1, (32, 64), bytes(64 * 36))},
     ):
         with pytest.raises(pl.ModelError, match="unusable"):
             pl.Adapter(
@@ -152,7 +153,7 @@ def test_a_name_that_is_not_utf8_is_an_error_of_ours():
         pl.State.read("\ud800")
 
 
-@pytest.mark.parametrize("position", [-1, 2**31 - 1])
+@pytest.mark.parametrize("position", [-2, 2**31 - 1])
 @pytest.mark.parametrize(("architecture", "table"), [("jamba", 0), ("gemma3", 0), ("gemma3", 1)])
 def test_a_state_with_a_stray_position_is_read_again(architecture, table, position, tmp_path):
     tokens = list(range(5, 25))

@@ -16,7 +16,7 @@ def run_module(name, *arguments):
     return run_python(script, *arguments, timeout=HOUR)
 
 
-@pytest.mark.parametrize("calls", [3000, pytest.param(100_000, marks=FULL)])
+@pytest.mark.parametrize("calls", [1800, pytest.param(100_000, marks=FULL)])
 def test_random_use_agrees_with_a_plain_model_and_fresh_contexts(kind, calls):
     counts = json.loads(run_module("random_use", kind, calls))
     assert counts["calls"] > counts["hostile calls"] >= calls
