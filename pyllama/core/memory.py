@@ -259,7 +259,8 @@ class Memory:
         batch = lib.llama_batch_ext_init(context)
         try:
             _native.add_tokens(engine.address(batch), [0], seq, end, 0)
-            lib.llama_process(context, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+            addresses = engine.address(context), engine.address(batch)
+            _native.process(*addresses, lib.LLAMA_PROCESS_TYPE_DECODE, [])
         finally:
             lib.llama_memory_seq_rm(self._pointer, seq, end, -1)
             lib.llama_batch_ext_free(batch)
