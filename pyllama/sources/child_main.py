@@ -1,4 +1,4 @@
-"""The program that `child.run` starts: `python child_main.py convert FOLDER KEYS ARGUMENTS...`."""
+"""The program that `child.run` starts: `python child_main.py FOLDER KEYS ARGUMENTS...`."""
 
 import importlib
 import json
@@ -38,4 +38,4 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
     threading.Thread(target=end_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that a question gets its answer at once
-    convert(*sys.argv[2:])
+    convert(*sys.argv[1:])

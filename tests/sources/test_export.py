@@ -140,7 +140,7 @@ def test_a_child_ends_with_its_parent(tmp_path):
     )
     script = (
         f"import sys, {child.__name__} as child;"
-        "child.run(['convert', sys.argv[1], '{}'], sys.argv[1], lambda n: print(n, flush=True), {})"
+        "child.run([sys.argv[1], '{}'], sys.argv[1], lambda n: print(n, flush=True), {})"
     )
     with Popen([sys.executable, "-c", script, tmp_path], stdout=PIPE) as parent:
         orphan = psutil.Process(int(parent.stdout.readline()))

@@ -42,7 +42,7 @@ class Converter:
         names = [*self._descriptions, *self.weight_files]
         staged = scratch / "staged" / self._checkpoint.name  # it tells some models by their name
         staging.stage(self._checkpoint, names, staged)
-        job = ["convert", str(engine.CONVERTER_DIR), json.dumps(self._extra_keys), str(staged)]
+        job = [str(engine.CONVERTER_DIR), json.dumps(self._extra_keys), str(staged)]
         job += ["--outtype", kind.lower(), "--outfile", "converted.gguf", *self._options]
 
         def follow(line: str) -> None:
