@@ -80,6 +80,7 @@ def running(generator: Path, *, drafting: bool) -> Iterator[dict[str, Runner]]:
         "llama-cpp-python": (theirs, "LlamaCppPython", []),
     }
     if drafting:
+        commands[report.PLAIN] = (ours, "Pyllama", ["plain"])
         commands[report.DRAFTING] = (ours, "LlamaServer", [server, "--spec-type", "ngram-simple"])
     script, encoder = Path(__file__).with_name("runner.py"), pl.inspect(f"{ENCODER}:F16").path
     with contextlib.ExitStack() as stack:
@@ -102,29 +103,26 @@ def check_embeddings(runners: dict[str, Runner]) -> None:
             sys.exit(f"{name} gives other embeddings, so their speeds cannot be compared")
 
 
-def ceilings(model: Path) -> dict[str, Callable[[int], float]]:
-    """The tokens a second that memory alone, or F32 arithmetic on the layers alone, would allow."""
-    tensors, limits = gguf.GGUFReader(model).tensors, Limits()
+def ceilings(model: Path, limits: Limits) -> dict[str, Callable[[int], float]]:
+    """The tokens a second that memory alone, or the layers' products alone, would allow."""
+    tensors = gguf.GGUFReader(model).tensors
     size = sum(tensor.n_bytes for tensor in tensors)
     operations = 2 * sum(math.prod(t.shape.tolist()) for t in tensors if t.name.startswith("blk."))
-    print(
-        f"{model.name}: {size / 1e6:.0f} MB, {operations / 1e9:.3f} GFLOP a token", file=sys.stderr
-    )
     return {
         "greedy": lambda _: limits.bytes_a_second() / size,
-        "prompt": lambda _: limits.operations_a_second() / operations,
+        "prompt": lambda _: limits.integer_operations_a_second() / operations,
     }
 
 
 def measure(model: Path, rows: list[str], rounds: int, *, drafting: bool) -> report.Results:
     results: report.Results = {}
-    limits = ceilings(model)
+    limits = ceilings(model, Limits())
     with running(model, drafting=drafting) as everyone:
         # Memory is read before the rows for which a contender loads a second model.
         for name in sorted(rows, key=lambda row: row in ("logprobs", "embed")):
             row, runners = name.removesuffix("-1b"), dict(everyone)
             if row == "embed":
-                del runners[report.DRAFTING]
+                del runners[report.DRAFTING], runners[report.PLAIN]
                 check_embeddings(runners)
             contenders = {who: functools.partial(r.figure, row) for who, r in runners.items()}
             if row in limits:
@@ -139,7 +137,9 @@ def measure(model: Path, rows: list[str], rounds: int, *, drafting: bool) -> rep
 
 def main() -> None:
     own = argparse.ArgumentParser(add_help=False)
-    own.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the result there")
+    own.add_argument(
+        "--chart", type=Path, metavar="FILE.svg", help="needs the `benchmarks` dependency group"
+    )
     options = arguments(__doc__, ROWS + LARGE_ROWS, own)
     results: report.Results = {}
     if rows := [row for row in options.rows if row in ROWS]:
@@ -149,6 +149,7 @@ def main() -> None:
         model = large_model(options.model, peers.folder())
         results |= measure(model, rows, options.rounds, drafting=False)
     print(report.markdown(results))
+    print(Limits().summary(options.rounds))
     if options.chart:
         options.chart.write_text(report.chart(results), encoding="utf-8")
 

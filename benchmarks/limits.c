@@ -1,5 +1,8 @@
 /* What one thread can do: limits.py runs several at once. */
 #include <stddef.h>
+#ifdef __AVX512VNNI__
+#include <immintrin.h>
+#endif
 
 #ifdef __AVX512F__
 enum { kBytes = 64 };
@@ -36,4 +39,19 @@ double multiply_and_add(size_t rounds) {
     }
     for (int i = 0; i < kChains * kBytes / 4; ++i) kept = sums[i % kChains][i / kChains];
     return 2.0 * rounds * kChains * kBytes / 4;
+}
+
+/* The 16-bit products of matmul_vnni.cpp. Without them, the peak is that of floats. */
+double dot_products(size_t rounds) {
+#ifdef __AVX512VNNI__
+    const __m512i factor = _mm512_set1_epi32(kept);
+    __m512i sums[kChains] = {0};
+    for (size_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 12
+        for (int i = 0; i < kChains; ++i) __asm__ volatile("vpdpwssd %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+    }
+    return 2.0 * rounds * kChains * 32;
+#else
+    return multiply_and_add(rounds);
+#endif
 }

@@ -1,6 +1,7 @@
-"""This machine's memory bandwidth and peak F32 arithmetic, on the benchmark's threads."""
+"""This machine's memory bandwidth and peak arithmetic, on the benchmark's threads."""
 
 import ctypes
+import statistics
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,8 @@ class Limits:
         source = Path(__file__).with_suffix(".c")
         subprocess.run([*compiler.c_compiler(), *flags, source, "-o", library], check=True)
         self._lib = ctypes.CDLL(str(library))
-        self._lib.read_memory.restype = self._lib.multiply_and_add.restype = ctypes.c_double
+        for name in ("read_memory", "multiply_and_add", "dot_products"):
+            getattr(self._lib, name).restype = ctypes.c_double
         self._memory = np.ones((THREADS, _BYTES), np.uint8)
 
     def bytes_a_second(self) -> float:
@@ -33,8 +35,22 @@ class Limits:
 
         return _together(read)
 
-    def operations_a_second(self) -> float:
+    def integer_operations_a_second(self) -> float:
+        return _together(lambda _: self._lib.dot_products(ctypes.c_size_t(50_000_000)))
+
+    def float_operations_a_second(self) -> float:
         return _together(lambda _: self._lib.multiply_and_add(ctypes.c_size_t(50_000_000)))
+
+    def summary(self, rounds: int) -> str:
+        measures = {
+            "GB/s of memory": self.bytes_a_second,
+            "GFLOP/s": self.float_operations_a_second,
+            "billion 16-bit operations a second": self.integer_operations_a_second,
+        }
+        return ", ".join(
+            f"{statistics.median(measure() for _ in range(rounds)) / 1e9:.0f} {unit}"
+            for unit, measure in measures.items()
+        )
 
 
 def _together(work: Callable[[int], float]) -> float:

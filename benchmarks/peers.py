@@ -12,7 +12,6 @@ from bindings import cache_folder, vendor, workspace
 from bindings.pin import Pin
 
 UPSTREAM = vendor.UPSTREAM
-# llama-cpp-python compiles itself for this processor, from the same commit as our pin.
 PACKAGES = ["xllamacpp==2026.10.11549", "llama-cpp-python==0.3.38"]
 _LEFT_OUT = ["OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"]
 
@@ -30,18 +29,23 @@ def program(name: str) -> Path:
 
 
 def python() -> Path:
-    """An interpreter that has the other bindings."""
+    """An interpreter that has the other bindings.
+
+    llama-cpp-python would compile our pin's commit with native flags, so it gets that build instead.
+    """
     environment = folder() / "environment"
     if not environment.exists():
         venv.create(environment, with_pip=True, symlinks=True)
-    _run(
-        environment / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check", *PACKAGES
-    )
+    options = ["--quiet", "--disable-pip-version-check", "-Ccmake.define.LLAMA_BUILD=OFF"]
+    _run(environment / "bin" / "python", "-m", "pip", "install", *options, *PACKAGES)
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(folder() / "bin")
     return environment / "bin" / "python"
 
 
 def folder() -> Path:
-    return cache_folder() / "peers" / workspace.key(Pin.read(), {})
+    path = cache_folder() / "peers" / workspace.key(Pin.read(), {})
+    path.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _run(*command: str | Path) -> None:

@@ -8,34 +8,44 @@ import numpy as np
 Figures = dict[str, list[float]]  # each contender's, round by round
 Results = dict[str, Figures]
 
-OURS, DRAFTING, CEILING = "pyllama", "llama-server, drafting", "ceiling"
+OURS, PLAIN = "pyllama", "pyllama, no drafts"
+DRAFTING, CEILING = "llama-server, drafts", "ceiling"
 PEERS = ["llama-server", "xllamacpp", "llama-cpp-python"]
 EIGHT = ["greedy", "sampled", "logprobs", "prompt", "eight", "schema", "edit", "embed"]
+_COLUMNS = [OURS, *PEERS, PLAIN, DRAFTING]
+_MEANS = {
+    "at defaults": (OURS, PEERS),
+    "with no drafts": (PLAIN, PEERS),
+    "if llama-server may draft": (OURS, [*PEERS, DRAFTING]),
+}
 _RATES = [*EIGHT, "greedy-1b", "prompt-1b", "eight-1b"]
 _COSTS = {"first": "first token, ms", "memory": "peak MB", "memory-1b": "peak MB, 1b"}
 
 
-def lead(figures: Figures) -> list[float]:
+def lead(figures: Figures, ours: str = OURS, peers: list[str] = PEERS) -> list[float]:
     """Our ratio, in each round, to the peer with the best median."""
-    return _ratios(figures, max(PEERS, key=lambda name: statistics.median(figures[name])))
+    best = max(set(peers) & set(figures), key=lambda name: statistics.median(figures[name]))
+    return _ratios(figures, ours, best)
 
 
 def line(row: str, figures: Figures) -> str:
-    cells = [_spread(figures[who]) if who in figures else "" for who in [OURS, *PEERS, DRAFTING]]
+    cells = [_spread(figures[who]) if who in figures else "" for who in _COLUMNS]
     ratio = "" if row in _COSTS else f"**{_spread(lead(figures))}**"
-    return f"| {_COSTS.get(row, row)} | {' | '.join(cells)} | {ratio} |"
+    return f"| {_COSTS.get(row, row)} | {ratio} | {' | '.join(cells)} |"
 
 
 def markdown(results: Results) -> str:
-    lines = [f"| Row | {' | '.join([OURS, *PEERS, DRAFTING])} | Lead |", "|---" * 7 + "|"]
+    lines = [f"| Row | Lead | {' | '.join(_COLUMNS)} |", "|---" * (2 + len(_COLUMNS)) + "|"]
     lines += [line(row, results[row]) for row in [*_RATES, *_COSTS] if row in results]
     lines.append("")
-    if set(EIGHT) <= set(results):
-        mean = statistics.geometric_mean(statistics.median(lead(results[row])) for row in EIGHT)
-        lines.append(f"Geometric mean of the eight leads: {mean:.2f}")
+    for label, sides in _MEANS.items() if set(EIGHT) <= set(results) else ():
+        leads = (statistics.median(lead(results[row], *sides)) for row in EIGHT)
+        lines.append(
+            f"Geometric mean of the eight, {label}: {statistics.geometric_mean(leads):.2f}"
+        )
     for row, figures in results.items():
         if CEILING in figures:
-            share = statistics.median(_ratios(figures, CEILING))
+            share = statistics.median(_ratios(figures, PLAIN, CEILING))
             lines.append(f"{row}: {share:.0%} of a ceiling of {_spread(figures[CEILING])} tokens/s")
     return "\n".join(lines)
 
@@ -66,9 +76,10 @@ def chart(results: Results) -> str:
     return text.getvalue()
 
 
-def _ratios(figures: Figures, other: str) -> list[float]:
-    pairs = zip(figures[OURS], figures[other], strict=True)
-    return [ours / theirs for ours, theirs in pairs if theirs]  # 0 is a failed round
+def _ratios(figures: Figures, ours: str, other: str) -> list[float]:
+    """Where nothing is drafted, there is only one of ours."""
+    pairs = zip(figures.get(ours, figures[OURS]), figures[other], strict=True)
+    return [a / b for a, b in pairs if b]  # 0 is a failed round
 
 
 def _spread(values: list[float]) -> str:

@@ -61,6 +61,7 @@ def main(kind: str, generator: str, encoder: str, *options: str) -> None:
     os.dup2(2, 1)  # some engines print
     contender = getattr(contenders, kind)(generator, encoder, list(options))
     with contender.resources:
+        contender.chat("Hello", max_tokens=1)  # loads the model, before any threads could race to
         for row, run in map(str.split, sys.stdin):
             start = time.perf_counter()
             result = WORK[row](contender, int(run))

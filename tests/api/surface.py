@@ -79,15 +79,17 @@ def python_facts():
 
 def object_facts(name, value):
     if typing_extensions.is_typeddict(value):
-        yield name, *value.__annotations__
+        yield name, *keys_of(value)
     elif inspect.isclass(value):
         yield from class_facts(name, value)
     elif isinstance(value, property):
-        yield (name, "settable") if value.fset else (name,)
+        yield name, "attribute", *(["settable"] if value.fset else [])
     elif inspect.isfunction(value) or inspect.ismethod(value):
-        yield name, *signature_facts(value)
+        yield name, "async" if inspect.iscoroutinefunction(value) else "sync"
+        for form in typing_extensions.get_overloads(value) or [value]:
+            yield name, *signature_facts(form)
     else:
-        yield (name,)
+        yield name, "attribute"
 
 
 def class_facts(name, cls):
@@ -104,6 +106,7 @@ def class_facts(name, cls):
         for member in (*vars(base), *inspect.get_annotations(base), *assigned):
             if not member.startswith("_") or member in PROTOCOLS:
                 yield from object_facts(f"{name}.{member}", getattr(cls, member, None))
+                yield f"{name}.{member}", *choices_of("", inspect.get_annotations(base).get(member))
 
 
 def signature_facts(function):
@@ -115,10 +118,22 @@ def signature_facts(function):
             yield "*"
         else:
             yield from [f"{index}:{p.name}"] if p.kind is not p.KEYWORD_ONLY else [p.name]
+            yield from choices_of(p.name, p.annotation)
             if p.default is p.empty:
                 yield REQUIRED + p.name
             elif isinstance(p.default, bool | int | float | str | tuple | None):
                 yield f"{p.name}={p.default!r}"
+
+
+def choices_of(name, annotation):
+    """The values of each `Literal` in it."""
+    if typing.get_origin(annotation) is typing.Literal:
+        return [f"{name}~{value}" for value in typing.get_args(annotation)]
+    return [fact for part in typing.get_args(annotation) for fact in choices_of(name, part)]
+
+
+def keys_of(table):
+    return [f for key, hint in table.__annotations__.items() for f in (key, *choices_of(key, hint))]
 
 
 def keywords_of(function, annotation):
@@ -127,11 +142,7 @@ def keywords_of(function, annotation):
             annotation, vars(typing_extensions) | inspect.unwrap(function).__globals__
         )
     tables = typing.get_args(annotation)
-    return (
-        tables[0].__annotations__
-        if tables and typing_extensions.is_typeddict(tables[0])
-        else ["**"]
-    )
+    return keys_of(tables[0]) if tables and typing_extensions.is_typeddict(tables[0]) else ["**"]
 
 
 def c_facts():
@@ -151,6 +162,8 @@ def command_facts(command=None, name="pyllama"):
         spellings = [f"#{arguments.index(param)}"] if param in arguments else param.opts
         yield name, *spellings, *param.secondary_opts
         yield name, *(f"{spellings[-1]}={choice}" for choice in getattr(param.type, "choices", ()))
+        if type(param.default) in (int, float, str):
+            yield name, f"{spellings[-1]}:={param.default}"
         if param.required:
             yield name, REQUIRED + spellings[-1]
     for part, inner in getattr(command, "commands", {}).items():

@@ -1,11 +1,15 @@
 """A program that was written against a release keeps working."""
 
+import sys
+
 import pytest
 import surface
 
 
 @pytest.fixture(scope="module")
 def current():
+    if sys.version_info < (3, 11):
+        pytest.skip("overloads cannot be listed")
     return surface.current()
 
 
