@@ -1,5 +1,6 @@
 // Does in a process of its own what might abort or hang: `pyllama-child LIBRARY_FOLDER JOB ARGUMENTS...`.
 // It is not Python, so that it starts in milliseconds, and in frozen and embedding programs too.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
@@ -10,6 +11,7 @@
 
 #include "ggml-alloc.h"
 #include "ggml-backend.h"
+#include "gguf.h"
 #include "llama.h"
 #include "mtmd.h"
 #include "rehearsal.h"
@@ -26,6 +28,7 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 constexpr int kRefused = 10;  // any other failure is a crash
+bool is_file_trial = false;
 
 int refuse(const std::string &reason) {
     std::fprintf(stderr, "%s\n", reason.c_str());
@@ -94,6 +97,7 @@ int try_server(const Arguments &arguments) {
 
 // A file's trial says only why it failed, and a damaged count cannot take much memory or time.
 void begin_file_trial() {
+    is_file_trial = true;
     const ggml_log_callback log_errors = [](ggml_log_level level, const char *text, void *) {
         if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
     };
@@ -199,6 +203,16 @@ int run(const Arguments &arguments) {
 }
 
 }  // namespace
+
+#ifdef __ELF__
+// Takes the place of ggml's. Hashing a large vocabulary's merges would be half of a trial's time, and
+// the engine asserts nothing of them but their type.
+size_t gguf_get_arr_n(const gguf_context *file, int64_t key) {
+    static const auto stock = reinterpret_cast<decltype(&gguf_get_arr_n)>(dlsym(RTLD_NEXT, __func__));
+    const bool skipped = is_file_trial && gguf_get_key(file, key) == std::string("tokenizer.ggml.merges");
+    return skipped ? std::min<size_t>(stock(file, key), 1) : stock(file, key);
+}
+#endif
 
 // It exits at once, since a driver's own exit handlers may crash.
 #ifdef _WIN32
