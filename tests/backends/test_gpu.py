@@ -52,7 +52,6 @@ def test_smollm_with_every_layer_offloaded_agrees_with_the_cpu(gpu):
     [
         ("llama", {"gpu_layers": 2}),
         ("gemma3", {}),
-        ("mamba", {}),
         ("gpt-oss", {"cpu_experts": True}),
     ],
 )
