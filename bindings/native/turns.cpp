@@ -1,6 +1,7 @@
 #include "turns.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <map>
 #include <mutex>
@@ -9,6 +10,11 @@
 #include "module.h"
 
 namespace {
+
+using Clock = std::chrono::steady_clock;
+// Changing turns puts one pool to sleep and wakes another, so a context that steps again soon keeps its own.
+constexpr auto kSlice = std::chrono::milliseconds(40);
+constexpr auto kSoon = std::chrono::milliseconds(1);
 
 struct Seat {
     int threads = 0;
@@ -22,6 +28,24 @@ struct Table {
     std::map<const llama_context *, Seat> seats;
     int cpus = 1, busy = 0;
     uint64_t tickets = 0, serving = 0;  // first come, first served
+    const llama_context *latest = nullptr;
+    int latest_threads = 0;
+    Clock::time_point slice_ends, released;
+
+    bool fits(int threads) const { return !busy || busy + threads <= cpus; }
+
+    void queue(std::unique_lock<std::mutex> &lock, const llama_context *context, int threads) {
+        const uint64_t ticket = tickets++;
+        while (true) {
+            changed.wait(lock, [&] { return ticket == serving && fits(threads); });
+            const auto due = std::min<Clock::time_point>(slice_ends, released + kSoon);
+            if (latest == context || latest_threads + threads <= cpus || Clock::now() >= due) break;
+            changed.wait_until(lock, due);
+        }
+        ++serving;
+        latest = context, latest_threads = threads, slice_ends = Clock::now() + kSlice;
+        changed.notify_all();
+    }
 };
 
 Table *table = new Table;  // never freed: daemon threads may outlive static objects
@@ -54,12 +78,8 @@ Turn::Turn(const llama_context *context) : context(context) {
     const auto seat = table->seats.find(context);
     if (seat == table->seats.end()) return;
     taken = seat->second.threads;
-    const uint64_t ticket = table->tickets++;
-    table->changed.wait(lock, [&] {
-        return ticket == table->serving && (!table->busy || table->busy + taken <= table->cpus);
-    });
-    ++table->serving;
-    table->changed.notify_all();
+    const bool keeps_turn = table->latest == context && Clock::now() < table->slice_ends && table->fits(taken);
+    if (!keeps_turn) table->queue(lock, context, taken);
     seat->second.is_polling = false;
 
     int wanted = table->busy += taken;
@@ -75,6 +95,7 @@ Turn::~Turn() {
     if (!taken) return;
     std::lock_guard lock(table->mutex);
     table->busy -= taken;
+    table->released = Clock::now();
     table->seats.at(context).is_polling = taken > 1;
     table->changed.notify_all();
 }

@@ -1,5 +1,5 @@
 // ggml's threads spin while they wait for each other, so more of them than CPUs stall all. Contexts
-// therefore take turns, a step at a time, whenever together they would need too many.
+// therefore take turns, whenever together they would need too many.
 #pragma once
 
 #include "llama.h"
