@@ -1,7 +1,7 @@
 """The workloads of workloads.py, against llama-server, xllamacpp and llama-cpp-python.
 
 The first run installs the peers in pyllama's cache. Rows that end in -1b use a model of a billion
-random weights at Q4_K_M. The result is Markdown.
+random weights at Q4_K_M, and half the rounds. The result is Markdown.
 """
 
 import argparse
@@ -82,6 +82,13 @@ def running(generator: Path, *, drafting: bool) -> Iterator[dict[str, Runner]]:
     if drafting:
         commands[report.PLAIN] = (ours, "Pyllama", ["plain"])
         commands[report.DRAFTING] = (ours, "LlamaServer", [server, "--spec-type", "ngram-simple"])
+    with started(commands, generator) as runners:
+        yield runners
+
+
+@contextlib.contextmanager
+def started(commands: dict[str, Any], generator: Path) -> Iterator[dict[str, Runner]]:
+    """Each command is an interpreter, a class of contenders.py and its options."""
     script, encoder = Path(__file__).with_name("runner.py"), pl.inspect(f"{ENCODER}:F16").path
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((peers.folder() / "contenders.log").open("w"))
@@ -147,7 +154,7 @@ def main() -> None:
     if rows := [row for row in options.rows if row in LARGE_ROWS]:
         # Random weights repeat themselves, which would flatter drafting.
         model = large_model(options.model, peers.folder())
-        results |= measure(model, rows, options.rounds, drafting=False)
+        results |= measure(model, rows, (options.rounds + 1) // 2, drafting=False)
     print(report.markdown(results))
     print(Limits().summary(options.rounds))
     if options.chart:

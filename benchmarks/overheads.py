@@ -5,16 +5,20 @@ import functools
 import statistics
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
+import peers
 import psutil
 from harness import arguments, compare, rate
-from peers import UPSTREAM
+from large_model import large_model
 from workloads import DOCUMENT, STORIES, THREADS
 
 import pyllama as pl
+from pyllama.backends import trials
 from pyllama.capi import _native
 from pyllama.tasks.transcript import Transcript
 
@@ -126,7 +130,7 @@ def parsing(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
         """Look a word up."""
 
     llm = open_llm(
-        n_ctx=4400, template=UPSTREAM / "models/templates/Qwen-Qwen3-0.6B.jinja", draft=False
+        n_ctx=4400, template=peers.UPSTREAM / "models/templates/Qwen-Qwen3-0.6B.jinja", draft=False
     )
     made: list[float] = []
     parses: list[float] = []
@@ -147,6 +151,36 @@ def parsing(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
     )
 
 
+def two_models(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """Each wants every core. They share no weights, so neither finds the other's in a cache."""
+    with open_llm() as probe:
+        path = probe.model.path
+    llms = [pl.LLM(path, n_ctx=512, threads=THREADS, load_mode="none", draft=False) for _ in "ab"]
+
+    def work(callers: int, run: int) -> float:
+        def write(llm: pl.LLM) -> int:
+            return len(llm.chat(STORIES[run % len(STORIES)], max_tokens=64, ignore_eos=True).tokens)
+
+        with ThreadPoolExecutor(callers) as threads:
+            return rate(lambda: sum(threads.map(write, llms)))
+
+    pair = {"together": functools.partial(work, 2), "in turn": functools.partial(work, 1)}
+    compare("two_models", "tokens/s", pair, 2 * rounds)
+
+
+def trial(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """The child process that tries a file not seen before."""
+    with open_llm() as llm:
+        jobs = [("model", llm.model.path), ("model", large_model(llm.model.path, peers.folder()))]
+    for name in ("llama-bpe", "qwen2", "gemma-4"):
+        jobs.append(("vocabulary", peers.UPSTREAM / f"models/ggml-vocab-{name}.gguf"))
+    for job in jobs:
+        seconds = timeit.repeat(
+            functools.partial(trials.run, job, seconds=60), number=1, repeat=rounds
+        )
+        print(f"trial      {statistics.median(seconds):.2f} s for {job[1].name}")
+
+
 ROWS = {
     "constraint": constraints,
     "parsing": parsing,
@@ -154,6 +188,8 @@ ROWS = {
     "drafting": drafting,
     "queue": queue,
     "cancel": cancel,
+    "two_models": two_models,
+    "trial": trial,
 }
 
 
