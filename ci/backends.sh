@@ -18,6 +18,7 @@ vulkan() {
       micromamba create -y -p "$VULKAN_SDK" -c conda-forge libvulkan-headers libvulkan-loader spirv-headers
   fi
   has_gpu || export GGML_VK_VISIBLE_DEVICES=0  # or the engine passes over a software driver
+  export GGML_VK_DISABLE_F16=1  # so that it can be held to the CPU's numbers
   pyllama backend install vulkan
   pyllama backend list | grep "^vulkan *ready" >/dev/null  # or the tests would only skip
 }
