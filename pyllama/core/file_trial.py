@@ -23,6 +23,11 @@ def require_passed(role: Role, path: Path, header: Header) -> None:
     if ending.status == trials.REFUSED:
         raise ModelError(f"{engine.version()} cannot load {path}: {_reason(ending.lines[-4:])}")
     if "passed" not in ending.lines[-1:]:
+        if ending.timed_out:
+            raise ModelError(
+                f"a trial load of {path} took over {_SECONDS} s. If the file is sound, and the "
+                "machine only slow or busy, try again or pass trial=False"
+            )
         raise ModelError(f"{path} is damaged, and failed a trial load: {ending}")
     for record in records:
         record.keep()

@@ -15,6 +15,7 @@ from tiny_models import tiny_model
 from tiny_projectors import PROJECTORS, tiny_projector
 
 import pyllama as pl
+from pyllama._child import Ending
 from pyllama.backends import trials
 
 INTEGERS = GGMLQuantizationType.I32
@@ -67,6 +68,13 @@ def test_a_refusal_is_not_remembered_and_a_cache_that_cannot_be_written_is_no_er
     (tmp_path / "cache").touch()
     pl.Model(sound.path), pl.Model(sound.path)
     assert tried == ["model"] * 4
+
+
+def test_a_slow_trial_does_not_call_the_file_damaged(monkeypatch, tmp_path):
+    path = shutil.copy(tiny_model("llama"), tmp_path)
+    monkeypatch.setattr(trials, "run", lambda job, seconds: Ending(-9, (), timed_out=True))
+    with pytest.raises(pl.ModelError, match=r"took over 60 s.*trial=False"):
+        pl.Model(path, gpu_layers=0)
 
 
 def test_a_trial_reads_no_weights():
