@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,13 +15,11 @@ from typing import Any, Generic, TypeVar
 from pyllama.errors import InvalidArgumentError
 
 T = TypeVar("T")
-Check = Callable[[str, Any], Any]
 INT32_MAX = 2**31 - 1
 MAX_SPECIFICATION = 2**18
 MAX_DEPTH = 64
-_NOT_IN_PATHS = re.compile(
-    r"[\0\ud800-\udc7f\udd00-\udfff]"
-)  # the rest stand for undecodable bytes
+# The other surrogates stand for undecodable bytes.
+_NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def invalid(name: str, wanted: str, value: object) -> InvalidArgumentError:

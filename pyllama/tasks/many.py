@@ -50,6 +50,5 @@ def run_many(
     finally:
         for stream in streams.values():
             stream.cancel()
-    return [
-        results.pop(index) for index in range(len(items))
-    ]  # an error's traceback has this frame
+    # Emptied, because an error's traceback holds this frame.
+    return [results.pop(index) for index in range(len(items))]
