@@ -26,7 +26,8 @@ vulkan() {
 cuda() {
   python -c 'from bindings import plugins; print(*plugins.toolchains(["cuda"]), sep="\n")' |
     pip install --quiet -r /dev/stdin
-  has_gpu || export CUDAARCHS=${CUDAARCHS:-75-real}
+  # Code that will not run needs no optimizing, which is most of the time.
+  has_gpu || export CUDAARCHS=${CUDAARCHS:-75-real} NVCC_APPEND_FLAGS="--Ofast-compile max"
   pyllama backend install cuda
 }
 
