@@ -75,7 +75,7 @@ def test_doctor_shows_the_gpu(gpu):
 def test_cuda_is_linked_whole(cuda_plugin):
     with cuda_plugin.open("rb") as file:
         elf = ELFFile(file)
-        assert elf.get_section_by_name(".nv_fatbin").data_size > 10**7
+        assert elf.get_section_by_name(".nv_fatbin").data_size > 10**6  # compressed kernels
         needed = {tag.needed for tag in elf.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")}
     if "libcuda.so.1" not in needed:  # the driver, which may be absent
         script = """
