@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import re
 
 import cffi
 from pycparser import c_ast
@@ -10,6 +11,7 @@ from pycparser import c_ast
 from bindings.headers import INCLUDES, Api, Node, to_c, walk
 
 MODULE = "pyllama.capi._cffi"
+_ARGUMENT = re.compile(r"^(  [\w ]+ x\d+);$", re.MULTILINE)
 
 
 def source(api: Api) -> str:
@@ -19,7 +21,8 @@ def source(api: Api) -> str:
     output = io.StringIO()
     with contextlib.redirect_stdout(io.StringIO()):  # cffi announces the file that it writes
         builder.emit_c_code(output)  # type: ignore[arg-type]
-    return output.getvalue()
+    # cffi fills in only the fields that a dict names, and would leave the stack's bytes in the rest.
+    return _ARGUMENT.sub(r"\1{};", output.getvalue())
 
 
 def _declarations(api: Api) -> str:

@@ -80,3 +80,18 @@ def test_the_last_field_of_a_nested_struct():
 
     assert seen == [b"a made-up container", state]
     assert (meta.width, meta.height, meta.n_frames, meta.duration) == (64, 48, 5, 2.5)
+
+
+def test_the_fields_that_a_dict_leaves_out_are_zero():
+    file, tensors = samples.gguf_file(), ffi.new("struct ggml_context **")
+    buffer, read = ffi.from_buffer(file), lib.gguf_init_from_buffer
+
+    # Nothing runs between the two calls, so the second finds the first one's struct on the stack.
+    first = read(buffer, len(file), {"no_alloc": True, "ctx": tensors})
+    made = tensors[0]
+    second = read(buffer, len(file), {"no_alloc": True})
+
+    assert tensors[0] == made != ffi.NULL
+    lib.ggml_free(made)
+    lib.gguf_free(first)
+    lib.gguf_free(second)
