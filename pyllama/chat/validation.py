@@ -31,7 +31,7 @@ class Validator:
     """Draft 2020-12. Every refusal is a ValueError."""
 
     def __init__(self, text: str) -> None:
-        schema = json.loads(text, object_hook=_without_dialect)
+        schema = json.loads(text, object_hook=_WithoutDialect)
         try:
             with _in_time():
                 Draft202012Validator.check_schema(schema, format_checker=_FORMATS)
@@ -51,11 +51,20 @@ class Validator:
             raise ValueError(_describe(error))
 
 
-def _without_dialect(item: dict[str, Any]) -> dict[str, Any]:
-    """Wherever one is named, jsonschema would go on with its own keywords."""
-    if isinstance(item.get("$schema"), str):
-        del item["$schema"]
-    return item
+class _WithoutDialect(dict[str, Any]):
+    """Wherever one is named, jsonschema would go on with its own keywords. A $ref can point anywhere."""
+
+    def __init__(self, item: dict[str, Any]) -> None:
+        super().__init__(item)
+        self.as_written = {key: _as_written(value) for key, value in item.items()}
+        if isinstance(item.get("$schema"), str):
+            del self["$schema"]
+
+
+def _as_written(item: Any) -> Any:
+    if isinstance(item, list):
+        return list(map(_as_written, item))
+    return item.as_written if isinstance(item, _WithoutDialect) else item
 
 
 @contextlib.contextmanager
@@ -117,6 +126,11 @@ def _additional_properties(validator: Any, inner: Any, value: Any, schema: Any) 
         yield from stock(validator, inner, rest, {"properties": named})
 
 
+def _literal(keyword: str, validator: Any, wanted: Any, value: Any, schema: Any) -> Errors:
+    stock = Draft202012Validator.VALIDATORS[keyword]
+    yield from stock(validator, _as_written(wanted), value, schema)
+
+
 def _multiple_of(validator: Any, step: float, value: Any, schema: Any) -> Errors:
     """In decimal, since as floats 0.07 is no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
@@ -132,6 +146,8 @@ _FORMATS.checks("regex", raises=ValueError)(_is_pattern)
 
 _KEYWORDS: dict[str, Any] = {
     **Draft202012Validator.VALIDATORS,
+    "const": functools.partial(_literal, "const"),
+    "enum": functools.partial(_literal, "enum"),
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,

@@ -34,6 +34,7 @@ def problem(schema, value):
         ),
         ({"patternProperties": {TRAP: {}}, "unevaluatedProperties": False}, {BAIT: 1}, "cannot be"),
         ({"items": {"$schema": DRAFT_7, "pattern": TRAP}}, [BAIT], "does not match"),
+        ({"$ref": "#/default", "default": {"$schema": DRAFT_7, "pattern": TRAP}}, BAIT, "does not"),
         ({"not": {"pattern": "^((?=a)a+)+$"}}, BAIT, "backtracks too much"),
     ],
 )
@@ -44,6 +45,14 @@ def test_no_pattern_is_run_by_re(schema, value, cause, monkeypatch):
             module.re, "search", lambda p, s, run=search: pytest.fail(p) if s == BAIT else run(p, s)
         )
     assert cause in problem(schema, value)
+
+
+@pytest.mark.parametrize("keyword", ["const", "enum"])
+def test_a_literal_may_name_a_dialect(keyword):
+    literal = {"$schema": DRAFT_7, "inner": [{"$schema": "other"}]}
+    schema = {keyword: [literal] if keyword == "enum" else literal}
+    assert problem(schema, literal) == ""
+    assert DRAFT_7 in problem(schema, {"inner": [{}]})
 
 
 @pytest.mark.parametrize(
