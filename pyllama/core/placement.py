@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import devices, engine, options, rpc
+from pyllama.core import devices, drivers, engine, options, rpc
 from pyllama.core.engine import Pointer
 from pyllama.core.options import ModelOptions
 from pyllama.errors import BackendError, InvalidArgumentError
@@ -59,7 +59,7 @@ class Placement:
     def warn_if_gpu_is_idle(self) -> None:
         unasked = "devices" not in self._settings and not self._settings.get("vocab_only")
         if self.is_automatic and unasked and not self.gpus:
-            devices.warn_of_unused_gpu()
+            drivers.warn_of_unused_gpu()
 
     def fit(self, path: Path, n_ctx: int) -> None:
         """Leave on the CPU what the GPUs have no room for, beside a cache of `n_ctx` tokens."""
@@ -84,7 +84,7 @@ class Placement:
         if (asked := self._demands()) and not count:
             if "devices" in settings or layers == 0:
                 raise InvalidArgumentError(f"{asked[0]} needs a GPU, and only the CPU was chosen")
-            raise BackendError(f"{asked[0]} needs a GPU, but {devices.why_no_gpu()}")
+            raise BackendError(f"{asked[0]} needs a GPU, but {drivers.why_no_gpu()}")
         if count > lib.llama_max_devices() - 1:  # the CPU counts too
             raise InvalidArgumentError(f"{count} devices are too many for the engine")
         if len(split := settings.get("tensor_split", ())) not in (0, count):

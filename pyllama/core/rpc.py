@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from pyllama import _checks
 from pyllama.backends import trials
 from pyllama.capi import ffi, lib
-from pyllama.core import devices, engine, threads
+from pyllama.core import devices, drivers, engine, threads
 from pyllama.core.engine import Pointer
 from pyllama.errors import BackendError, InvalidArgumentError
 
@@ -124,7 +124,7 @@ def _address(host: str, port: str) -> str:
 
 
 def _plugin() -> Path:
-    backend = devices.load("rpc")
+    backend = drivers.load("rpc")
     if backend.state != "ready" or not backend.path:
         raise BackendError(f"the rpc backend cannot be used, since {backend.reason}")
     return backend.path
