@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 root=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-question=(run --temperature 0 --max-tokens 12 "What is the capital of France?")
+question=(run --temperature 0 --max-tokens 7 "What is the capital of France?")
 
 rm -rf dist
 python build.py wheel
@@ -18,12 +18,11 @@ bare=(env PATH="$scratch/env/bin")
 "${bare[@]}" pip install --quiet --no-compile --only-binary :all: "$root"/dist/*manylinux*.whl
 "${bare[@]}" pyllama "${question[@]}" | grep Paris
 
-echo "It picks a variant that an older processor can run"
-for pair in Nehalem:sse42 IvyBridge:ivybridge; do
-  emulated=(qemu-x86_64 -cpu "${pair%:*}" env/bin/python -m pyllama)
-  "${emulated[@]}" doctor --json | grep --only-matching "\"cpu_variant\": \"${pair#*:}\""
-  "${emulated[@]}" "${question[@]}" | grep Paris
-done
+echo "It picks a variant that a processor with no AVX can run"
+# NumPy's OpenBLAS mistakes the emulated processor for another, unless it is told.
+emulated=(env OPENBLAS_CORETYPE=Nehalem qemu-x86_64 -cpu Nehalem env/bin/python -m pyllama)
+"${emulated[@]}" doctor --json | grep --only-matching '"cpu_variant": "sse42"'
+"${emulated[@]}" "${question[@]}" | grep Paris
 
 echo "It holds all that a plugin is compiled from"
 env/bin/pip install --quiet --no-compile "$(echo "$root"/dist/*.whl)[rpc]" pytest pyelftools

@@ -141,9 +141,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faulthandler.enable()
-    if (
-        GLIBC
-    ):  # or it raises this by itself, and each thread's arena keeps megabytes that were freed
+    # glibc would raise this by itself, and each thread's arena keep megabytes that were freed.
+    if GLIBC:
         GLIBC.mallopt(M_MMAP_THRESHOLD, 2**17)
 
     samples = []
