@@ -1,6 +1,5 @@
 // Does in a process of its own what might abort or hang: `pyllama-child LIBRARY_FOLDER JOB ARGUMENTS...`.
 // It is not Python, so that it starts in milliseconds, and in frozen and embedding programs too.
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <iostream>
@@ -11,10 +10,8 @@
 
 #include "ggml-alloc.h"
 #include "ggml-backend.h"
-#include "gguf.h"
 #include "llama.h"
-#include "mtmd.h"
-#include "rehearsal.h"
+#include "trials.h"
 
 #ifdef _WIN32
 #include <windows.h>
@@ -25,10 +22,6 @@
 #endif
 
 namespace {
-
-using Arguments = std::vector<std::string>;
-constexpr int kRefused = 10;  // any other failure is a crash
-bool is_file_trial = false;
 
 int refuse(const std::string &reason) {
     std::fprintf(stderr, "%s\n", reason.c_str());
@@ -95,74 +88,6 @@ int try_server(const Arguments &arguments) {
     return 0;
 }
 
-// A file's trial says only why it failed, and a damaged count cannot take much memory or time.
-void begin_file_trial() {
-    is_file_trial = true;
-    const ggml_log_callback log_errors = [](ggml_log_level level, const char *text, void *) {
-        if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
-    };
-    llama_log_set(log_errors, nullptr);
-    mtmd_log_set(log_errors, nullptr);
-#if !defined(_WIN32) && !defined(__SANITIZE_ADDRESS__)
-    const rlimit memory{rlim_t(2) << 30, rlim_t(2) << 30};
-    const rlimit seconds{10, 11};
-    setrlimit(RLIMIT_DATA, &memory);
-    setrlimit(RLIMIT_CPU, &seconds);
-#endif
-    rehearse_graphs();
-}
-
-// In words, since to a parent that ignores SIGCHLD every status reads 0.
-[[noreturn]] void pass_file_trial() {
-    std::fputs("\npassed\n", stderr);
-    std::_Exit(0);
-}
-
-// Making a context plans its graphs. If the engine declines to, it will tell the caller why.
-void try_graphs(llama_model *model) {
-    llama_context_params params = llama_context_default_params();
-    params.n_ctx = 256;
-    params.n_batch = params.n_ubatch = 2;
-    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
-    llama_context *context = llama_init_from_model(model, params);
-    if (!context) return;
-    if (llama_model_has_encoder(model)) {  // its graph is planned only for a step, which must not start
-        rehearse_graphs(pass_file_trial);
-        llama_batch_ext *batch = llama_batch_ext_init(context);
-        const llama_pos start = 0;
-        llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), &start);
-        llama_process(context, LLAMA_PROCESS_TYPE_ENCODE, batch);
-        return;
-    }
-    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
-    params.embeddings = llama_pooling_type(context) > LLAMA_POOLING_TYPE_NONE;
-    llama_init_from_model(model, params);
-}
-
-// FILE. No weight is read.
-template <bool vocabulary_only>
-int try_model(const Arguments &arguments) {
-    begin_file_trial();
-    llama_model_params params = llama_model_default_params();
-    params.vocab_only = vocabulary_only;
-    params.no_alloc = !params.vocab_only;
-    params.load_mode = LLAMA_LOAD_MODE_NONE;
-    params.use_extra_bufts = false;
-    llama_model *model = llama_model_load_from_file(arguments.at(0).c_str(), params);
-    if (!model) return kRefused;
-    if (!params.vocab_only) try_graphs(model);
-    pass_file_trial();
-}
-
-// FILE. No weight is read.
-int try_projector(const Arguments &arguments) {
-    begin_file_trial();
-    mtmd_context_params params = mtmd_context_params_default();
-    params.use_gpu = false;
-    if (mtmd_get_memory_usage(arguments.at(0).c_str(), params).backend_mem_usage.empty()) return kRefused;
-    pass_file_trial();
-}
-
 // SOURCE TARGET FILE_TYPE THREADS REQUANTIZE
 int quantize(const Arguments &arguments) {
     llama_model_quantize_params params = llama_model_quantize_default_params();
@@ -180,7 +105,7 @@ int quantize(const Arguments &arguments) {
 int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
         {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
-        {"model", try_model<false>}, {"vocabulary", try_model<true>}, {"projector", try_projector}};
+        {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
 #ifndef _WIN32
     const rlimit no_core_file{0, 0};
@@ -203,16 +128,6 @@ int run(const Arguments &arguments) {
 }
 
 }  // namespace
-
-#ifdef __ELF__
-// Takes the place of ggml's. Hashing a large vocabulary's merges would be half of a trial's time, and
-// the engine asserts nothing of them but their type.
-size_t gguf_get_arr_n(const gguf_context *file, int64_t key) {
-    static const auto stock = reinterpret_cast<decltype(&gguf_get_arr_n)>(dlsym(RTLD_NEXT, __func__));
-    const bool skipped = is_file_trial && gguf_get_key(file, key) == std::string("tokenizer.ggml.merges");
-    return skipped ? std::min<size_t>(stock(file, key), 1) : stock(file, key);
-}
-#endif
 
 // It exits at once, since a driver's own exit handlers may crash.
 #ifdef _WIN32

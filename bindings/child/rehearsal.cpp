@@ -75,6 +75,8 @@ bool is_new(const Tensors &tensors) {
     return seen.insert(key).second;
 }
 
+decltype(ggml_backend_i::graph_compute) stock_compute;
+
 void run_on_zeros(ggml_backend_t cpu, Tensors &tensors) {
     for (ggml_tensor &tensor : tensors) {
         tensor.buffer = nullptr;
@@ -88,7 +90,7 @@ void run_on_zeros(ggml_backend_t cpu, Tensors &tensors) {
     ggml_context *memory = ggml_init({ggml_graph_overhead_custom(1, false), nullptr, true});
     ggml_cgraph *graph = ggml_new_graph_custom(memory, 1, false);
     ggml_graph_add_node(graph, &tensors[0]);
-    ggml_backend_graph_compute(cpu, graph);
+    stock_compute(cpu, graph);
     ggml_free(memory);
     for (ggml_tensor &tensor : tensors) std::free(tensor.data);
 }
@@ -120,6 +122,8 @@ void rehearse_graphs(void (*after)()) {
     cpu->iface.init_backend = [](ggml_backend_dev_t device, const char *params) {
         ggml_backend_t backend = stock_init(device, params);
         backend->iface.graph_optimize = rehearse;
+        stock_compute = backend->iface.graph_compute;
+        backend->iface.graph_compute = [](ggml_backend_t, ggml_cgraph *) { return GGML_STATUS_SUCCESS; };
         return backend;
     };
 }

@@ -9,17 +9,17 @@ from pyllama.core import engine
 from pyllama.core.header import Header
 from pyllama.errors import ModelError
 
-Role = Literal["model", "vocabulary", "projector"]
+Role = Literal["model", "vocabulary", "projector", "media"]
 
 _SECONDS = 60
 
 
-def require_passed(role: Role, path: Path, header: Header) -> None:
+def require_passed(role: Role, path: Path, header: Header, *companions: Path) -> None:
     files = {path, *(tensor.file for tensor in header.tensors.values())}
     records = [trials.Record(file, role) for file in files]
     if all(record.passed for record in records):
         return
-    ending = trials.run([role, path], seconds=_SECONDS)
+    ending = trials.run([role, path, *companions], seconds=_SECONDS)
     if ending.status == trials.REFUSED:
         raise ModelError(f"{engine.version()} cannot load {path}: {_reason(ending.lines[-4:])}")
     if "passed" not in ending.lines[-1:]:

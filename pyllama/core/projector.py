@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from pyllama.errors import (
 
 MAX_IMAGE_TOKENS = 2**14  # the engine counts their pixels in an int
 _KEPT_BYTES = 256 * 2**20
+_WINDOWS = "clip.vision.n_wa_pattern"
 _serials = itertools.count()
 
 
@@ -89,11 +91,16 @@ class Projector(Resource):
     ) -> None:
         if (header := Header.read(path)).architecture != "clip":
             raise ModelError(f"{path} is not a projector")
-        if fault := _fault(header):
-            raise ModelError(f"{path} is damaged: {fault}")
+        keys = header.metadata
+        # The engine would index with an input that it never fills, which a trial cannot see.
+        if keys.get("clip.projector_type") == "qwen2vl_merger" and keys.get(_WINDOWS):
+            raise ModelError(f"{path} is damaged: it asks for window attention, and has none")
         require_embeddings_input(model)
+        self._untried: tuple[Path, Header, Path] | None = None
+        """The trial of media reads the weights, so it waits until there is some."""
         if model._loader.tries_files:
             file_trial.require_passed("projector", path, header)
+            self._untried = path, header, model.path
         params = lib.mtmd_context_params_default()
         params.use_gpu = settings.gpu and any(device.kind != "cpu" for device in model.devices)
         params.image_min_tokens = settings.image_min_tokens or -1
@@ -132,6 +139,10 @@ class Projector(Resource):
     def _compute(self, media: Media, limit: int) -> Projection:
         if lib.mtmd_decode_use_mrope(self.handle):
             raise UnsupportedError("models that place media on a grid (M-RoPE) are not supported")
+        if self._untried:
+            with suppress(FileNotFoundError):  # it may be deleted once it is loaded
+                file_trial.require_passed("media", *self._untried)
+            self._untried = None
         owner = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
         chunks = self._split(media, owner)
         if (needed := sum(map(lib.mtmd_input_chunk_get_n_tokens, chunks))) > limit:
@@ -179,18 +190,6 @@ class Projector(Resource):
                 raise EngineError(f"the projector failed: {engine.reason()}")
         rows = engine.copy_floats(lib.mtmd_get_output_embd(self.handle), count * self._width)
         return rows.reshape(count, self._width)
-
-
-def _fault(header: Header) -> str | None:
-    """What would abort the engine as it fills a graph's inputs, which a trial does not reach."""
-    keys = header.metadata
-    for modality in ("vision", "audio"):
-        has_layers = any(name.startswith(f"{modality[0]}.blk.") for name in header.tensors)
-        if has_layers and keys.get(f"clip.{modality}.block_count") == 0:
-            return f"it has {modality} layers, but counts none"
-    if keys.get("clip.projector_type") == "qwen2vl_merger" and keys.get("clip.vision.n_wa_pattern"):
-        return "its kind has no window attention, but it asks for some"
-    return None
 
 
 def _load(model: ModelFile, path: Path, params: Pointer, report: Report | None) -> Pointer:

@@ -1,7 +1,9 @@
 """The trial of a new file in a child process, and the damage that only it or a check can catch."""
 
+import math
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,19 +79,52 @@ def test_a_slow_trial_does_not_call_the_file_damaged(monkeypatch, tmp_path):
         pl.Model(path, gpu_layers=0)
 
 
+class Hole(bytes):
+    """Takes no room in a file, as long as it comes last."""
+
+    def __len__(self):
+        return self.count
+
+
+def hole(*shape):
+    data = Hole()
+    data.count = 4 * math.prod(shape)
+    return Blocks(0, shape, data)
+
+
+def test_media_is_tried_when_it_first_comes_unless_the_file_has_gone(tried, tmp_path):
+    model, images = sound_model("llama"), [np.full((9, 9, 3), n, "u1") for n in range(2)]
+    for name in ("kept", "deleted"):
+        path = Path(shutil.copy(tiny_projector("vision"), tmp_path / name))
+        tried.clear()
+        with pl.LLM(model, projector=path, n_ctx=256, threads=1) as llm:
+            assert tried == ["projector"]
+            if name == "deleted":
+                path.unlink()
+            assert all(llm.chat([pl.Image(image)], max_tokens=1).tokens for image in images)
+        assert tried[1:] == (["media"] if name == "kept" else [])
+
+
+def test_a_large_projector_is_not_taken_for_a_damaged_one():
+    fields, tensors = projector_parts()
+    columns = tensors.pop("mm.1.weight").shape[1]
+    del tensors["mm.1.bias"]
+    rows = 3 * 2**30 // (4 * columns)
+    last = {"mm.1.bias": np.ones(1, "f4"), "mm.1.weight": hole(rows, columns)}
+    path = changed((fields, tensors), tensors=last)
+    os.truncate(path, path.stat().st_size + 3 * 2**30)
+    assert trials.run(["projector", path], seconds=60).lines[-1] == "passed"
+
+
 def test_a_trial_reads_no_weights():
     """48 GiB of holes would pass neither its cap on memory nor that on time."""
     fields, tensors = model_parts("llama")
     width, count = 2**26, 2**26 * 64 * 4
 
-    class Hole(bytes):
-        def __len__(self):
-            return count
-
     shapes = {"up": (width, 64), "gate": (width, 64), "down": (64, width)}
     kept = {name: tensor for name, tensor in tensors.items() if "blk" not in name or ".0." in name}
     kept = {name: tensor for name, tensor in kept.items() if name.split(".")[-2][4:] not in shapes}
-    holes = {f"blk.0.ffn_{name}.weight": Blocks(0, shape, Hole()) for name, shape in shapes.items()}
+    holes = {f"blk.0.ffn_{name}.weight": hole(*shape) for name, shape in shapes.items()}
     sizes = {"llama.block_count": 1, "llama.feed_forward_length": width}
     path = changed((fields, kept), sizes, holes)
     os.truncate(path, path.stat().st_size + 3 * count)
@@ -111,14 +146,24 @@ def test_what_would_abort_the_engine_is_an_error():
         "pl.inspect(path).memory": [changed(llama, TWICE)],
         "pl.LLM(sys.argv[1], projector=path)": [
             changed(projector, {"clip.use_silu": "yes"}),
-            changed(projector_parts("vision-mrope"), {"clip.vision.n_wa_pattern": 2}),
-            changed(projector, {"clip.vision.block_count": 0}),
             changed(projector, {"clip.vision.attention.layer_norm_epsilon": -1.0}),
             changed(projector, tensors={"v.blk.0.attn_v.weight": np.ones((3, 3), "f4")}),
         ],
+        "pl.LLM(sys.argv[1], projector=path).chat([pl.Image(np.zeros((40, 50, 3), 'u1'))])": [
+            changed(projector_parts("vision-mrope"), {"clip.vision.block_count": 0}),
+            changed(projector_parts("vision-mrope"), {"clip.vision.n_wa_pattern": 2}),
+            changed(projector_parts("vision-noncausal"), {"clip.vision.projector.scale_factor": 3}),
+        ],
+        "pl.LLM(sys.argv[1], projector=path).chat([pl.Audio(np.zeros(9000, 'f4'), rate=16000)])": [
+            changed(projector_parts("audio"), tensors={name: np.ones(shape, "f4")})
+            for name, shape in [
+                ("mm.a.mlp.1.bias", (2, 48)),
+                ("a.downsample.conv.weight", (32, 1, 1)),
+            ]
+        ],
     }
     script = """
-        import signal, sys, pyllama as pl
+        import signal, sys, numpy as np, pyllama as pl
         for number, (call, path) in enumerate(zip(sys.argv[2::2], sys.argv[3::2])):
             signal.signal(signal.SIGCHLD, signal.SIG_IGN if number % 2 else signal.SIG_DFL)
             try:

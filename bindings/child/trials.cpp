@@ -1,0 +1,156 @@
+// Opens a file that the engine has not seen before, and goes through the motions of using it.
+#include "trials.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "gguf.h"
+#include "llama.h"
+#include "mtmd.h"
+#include "rehearsal.h"
+
+#ifndef _WIN32
+#include <dlfcn.h>
+#include <sys/resource.h>
+#endif
+
+namespace {
+
+bool is_file_trial = false;
+
+// A file's trial says only why it failed.
+void begin_file_trial() {
+    is_file_trial = true;
+    const ggml_log_callback log_errors = [](ggml_log_level level, const char *text, void *) {
+        if (level == GGML_LOG_LEVEL_ERROR) std::fputs(text, stderr);
+    };
+    llama_log_set(log_errors, nullptr);
+    mtmd_log_set(log_errors, nullptr);
+    rehearse_graphs();
+}
+
+// So that a damaged count cannot take much memory or time.
+void cap_resources([[maybe_unused]] std::uintmax_t weight_bytes = 0) {
+#if !defined(_WIN32) && !defined(__SANITIZE_ADDRESS__)
+    const rlim_t bytes = (rlim_t(2) << 30) + weight_bytes;
+    const rlimit memory{bytes, bytes};
+    const rlimit seconds{10, 11};
+    setrlimit(RLIMIT_DATA, &memory);
+    setrlimit(RLIMIT_CPU, &seconds);
+#endif
+}
+
+// In words, since to a parent that ignores SIGCHLD every status reads 0.
+[[noreturn]] void pass_file_trial() {
+    std::fputs("\npassed\n", stderr);
+    std::_Exit(0);
+}
+
+llama_model *load_without_weights(const std::string &path, bool vocabulary_only) {
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only = vocabulary_only;
+    params.no_alloc = !vocabulary_only;
+    params.load_mode = LLAMA_LOAD_MODE_NONE;
+    params.use_extra_bufts = false;
+    return llama_model_load_from_file(path.c_str(), params);
+}
+
+// Making a context plans its graphs. If the engine declines to, it will tell the caller why.
+void try_graphs(llama_model *model) {
+    llama_context_params params = llama_context_default_params();
+    params.n_ctx = 256;
+    params.n_batch = params.n_ubatch = 2;
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    llama_context *context = llama_init_from_model(model, params);
+    if (!context) return;
+    if (llama_model_has_encoder(model)) {  // its graph is planned only for a step, which must not start
+        rehearse_graphs(pass_file_trial);
+        llama_batch_ext *batch = llama_batch_ext_init(context);
+        const llama_pos start = 0;
+        llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), &start);
+        llama_process(context, LLAMA_PROCESS_TYPE_ENCODE, batch);
+        return;
+    }
+    params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
+    params.embeddings = llama_pooling_type(context) > LLAMA_POOLING_TYPE_NONE;
+    llama_init_from_model(model, params);
+}
+
+// Only a crash matters. What the engine declines, it will decline for the caller too.
+void try_bitmap(mtmd_context *projector, const mtmd_bitmap *bitmap) {
+    mtmd_input_chunks *chunks = mtmd_input_chunks_init();
+    const char *marker = mtmd_get_marker(projector);
+    const mtmd_input_text text{marker, std::strlen(marker), false, true};
+    if (mtmd_tokenize(projector, chunks, &text, &bitmap, 1)) return;
+    for (size_t i = 0; i < mtmd_input_chunks_size(chunks); ++i) {
+        const mtmd_input_chunk *chunk = mtmd_input_chunks_get(chunks, i);
+        if (mtmd_input_chunk_get_type(chunk) != MTMD_INPUT_CHUNK_TYPE_TEXT) mtmd_encode_chunk(projector, chunk);
+    }
+}
+
+}  // namespace
+
+int try_model(const Arguments &arguments) {
+    begin_file_trial();
+    cap_resources();
+    llama_model *model = load_without_weights(arguments.at(0), false);
+    if (!model) return kRefused;
+    try_graphs(model);
+    pass_file_trial();
+}
+
+int try_vocabulary(const Arguments &arguments) {
+    begin_file_trial();
+    cap_resources();
+    if (!load_without_weights(arguments.at(0), true)) return kRefused;
+    pass_file_trial();
+}
+
+int try_projector(const Arguments &arguments) {
+    begin_file_trial();
+    // The engine reserves room for a projector's weights, even when it leaves them unread.
+    cap_resources(std::filesystem::file_size(std::filesystem::u8path(arguments.at(0))));
+    mtmd_context_params params = mtmd_context_params_default();
+    params.use_gpu = false;
+    if (mtmd_get_memory_usage(arguments.at(0).c_str(), params).backend_mem_usage.empty()) return kRefused;
+    pass_file_trial();
+}
+
+int try_media(const Arguments &arguments) {
+    begin_file_trial();
+    mtmd_context_params params = mtmd_context_params_default();
+    params.use_gpu = params.warmup = false;
+    const llama_model *model = load_without_weights(arguments.at(1), true);
+    mtmd_context *projector = model ? mtmd_init_from_file(arguments.at(0).c_str(), model, params) : nullptr;
+    if (!projector) pass_file_trial();  // the caller has both open, so the files have gone since
+
+    // A tensor of the wrong shape may happen to fit one size of input.
+    if (mtmd_support_vision(projector)) {
+        for (const uint32_t height : {50, 170}) {
+            constexpr uint32_t width = 110;
+            const std::vector<unsigned char> black(3 * width * height);
+            try_bitmap(projector, mtmd_bitmap_init(width, height, black.data()));
+        }
+    }
+    if (mtmd_support_audio(projector)) {
+        for (const size_t samples : {9000, 10500, 21000}) {
+            const std::vector<float> silence(samples);
+            try_bitmap(projector, mtmd_bitmap_init_from_audio(samples, silence.data()));
+        }
+    }
+    pass_file_trial();
+}
+
+#ifdef __ELF__
+// Takes the place of ggml's. Hashing a large vocabulary's merges would be half of a trial's time, and
+// the engine asserts nothing of them but their type.
+size_t gguf_get_arr_n(const gguf_context *file, int64_t key) {
+    static const auto stock = reinterpret_cast<decltype(&gguf_get_arr_n)>(dlsym(RTLD_NEXT, __func__));
+    const bool skipped = is_file_trial && gguf_get_key(file, key) == std::string("tokenizer.ggml.merges");
+    return skipped ? std::min<size_t>(stock(file, key), 1) : stock(file, key);
+}
+#endif

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+using Arguments = std::vector<std::string>;
+constexpr int kRefused = 10;  // any other failure is a crash
+
+// FILE. These read no weight.
+int try_model(const Arguments &arguments);
+int try_vocabulary(const Arguments &arguments);
+int try_projector(const Arguments &arguments);
+
+// PROJECTOR MODEL. The engine prepares media only with the projector's weights and the model's vocabulary.
+int try_media(const Arguments &arguments);
