@@ -102,7 +102,7 @@ class _WithKeys(GenerateJsonSchema):
 _from_hashable_type = functools.lru_cache(64)(from_type)
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(16)
 def _from_text(name: str, text: str) -> Schema:
     return Schema(name, json.loads(_checks.bounded(name, text)))
 

@@ -15,7 +15,7 @@ from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.constraints import Constraint
 
-_COMPILED_KEPT = 64
+_COMPILED_KEPT = 16  # each is many small blocks, and turning more of them over fragments the heap
 _LONGEST_PIECE = 32  # bytes
 _LIMITS = LLParserLimits(verbose_errors=False)  # which would quote its whole state
 

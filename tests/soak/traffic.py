@@ -60,7 +60,7 @@ class Caller:
         self.served(self.llm.complete([300] * (self.llm.n_ctx - 2), max_tokens=1))
         for reply in self.llm.complete_many([[301 + i] * 190 for i in range(4)], max_tokens=4):
             self.served(reply)
-        for low in range(64):
+        for low in range(16):
             self.llm.stream_complete("Pick:", schema={"type": "integer", "minimum": low}).cancel()
 
     def stream(self):
