@@ -126,7 +126,7 @@ int try_media(const Arguments &arguments) {
     params.use_gpu = params.warmup = false;
     const llama_model *model = load_without_weights(arguments.at(1), true);
     mtmd_context *projector = model ? mtmd_init_from_file(arguments.at(0).c_str(), model, params) : nullptr;
-    if (!projector) pass_file_trial();  // the caller has both open, so the files have gone since
+    if (!projector) return kRefused;
 
     // A tensor of the wrong shape may happen to fit one size of input.
     if (mtmd_support_vision(projector)) {

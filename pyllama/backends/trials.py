@@ -1,4 +1,4 @@
-"""Tries in a child process what might abort this one. The jobs are in bindings/child/main.cpp."""
+"""Tries in a child process what might abort this one. The jobs are in bindings/child/."""
 
 import hashlib
 import os
@@ -30,13 +30,16 @@ def run(
     )
 
 
+def identity(file: Path) -> tuple[object, ...]:
+    status = file.stat()
+    return STAMP, str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class Record:
     """Remembers that a file passed a trial, for as long as it and the circumstances are the same."""
 
     def __init__(self, file: Path, *circumstances: object) -> None:
-        status = file.stat()
-        identity = (STAMP, str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        digest = hashlib.sha256(ascii((identity, circumstances)).encode()).hexdigest()
+        digest = hashlib.sha256(ascii((identity(file), circumstances)).encode()).hexdigest()
         self._mark = _cache.folder("tried") / digest[:32]
 
     @property

@@ -8,8 +8,9 @@ from typing import Any
 
 from pyllama._progress import Report
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine, file_trial, footprint, room
+from pyllama.core import engine, footprint, room
 from pyllama.core.engine import Pointer
+from pyllama.core.file_trial import TriedModel
 from pyllama.core.footprint import HOST
 from pyllama.core.header import Header
 from pyllama.core.placement import Placement
@@ -26,9 +27,9 @@ class Loader:
         whole = not settings.get("vocab_only")
         if whole and (fault := self.header.fault()):
             raise ModelError(f"{path} is damaged: {fault}")
-        self.tries_files: bool = settings.get("trial", True)
-        if self.tries_files:
-            file_trial.require_passed("model" if whole else "vocabulary", path, self.header)
+        self.tried: TriedModel | None = None
+        if settings.get("trial", True):
+            self.tried = TriedModel("model" if whole else "vocabulary", path, self.header)
         self.placement = Placement(settings)
         if whole and self.placement.gpus and self.placement.is_automatic:
             trained = self.header.n_ctx_train or _DEFAULT_FIT_TOKENS

@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections import OrderedDict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from pyllama import _checks
 from pyllama._progress import Progress, Report, reporting
 from pyllama.capi import ffi, lib
-from pyllama.core import engine, file_trial, threads
+from pyllama.core import engine, threads
 from pyllama.core.batch import require_embeddings_input
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
@@ -96,11 +95,8 @@ class Projector(Resource):
         if keys.get("clip.projector_type") == "qwen2vl_merger" and keys.get(_WINDOWS):
             raise ModelError(f"{path} is damaged: it asks for window attention, and has none")
         require_embeddings_input(model)
-        self._untried: tuple[Path, Header, Path] | None = None
-        """The trial of media reads the weights, so it waits until there is some."""
-        if model._loader.tries_files:
-            file_trial.require_passed("projector", path, header)
-            self._untried = path, header, model.path
+        if model._loader.tried:
+            model._loader.tried.try_projector(path, header)
         params = lib.mtmd_context_params_default()
         params.use_gpu = settings.gpu and any(device.kind != "cpu" for device in model.devices)
         params.image_min_tokens = settings.image_min_tokens or -1
@@ -139,10 +135,6 @@ class Projector(Resource):
     def _compute(self, media: Media, limit: int) -> Projection:
         if lib.mtmd_decode_use_mrope(self.handle):
             raise UnsupportedError("models that place media on a grid (M-RoPE) are not supported")
-        if self._untried:
-            with suppress(FileNotFoundError):  # it may be deleted once it is loaded
-                file_trial.require_passed("media", *self._untried)
-            self._untried = None
         owner = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
         chunks = self._split(media, owner)
         if (needed := sum(map(lib.mtmd_input_chunk_get_n_tokens, chunks))) > limit:

@@ -18,6 +18,10 @@ def exists(place: str) -> bool:
     return os.path.lexists(_expand(place))
 
 
+def absolute(place: str) -> Path:
+    return _expand(place).absolute()
+
+
 def is_surely_a_path(place: str) -> bool:
     """Whether this could not be the name of something on the hub."""
     if "://" in place:
@@ -28,7 +32,7 @@ def is_surely_a_path(place: str) -> bool:
 
 
 def locate(place: str, kind: str | None, progress: Progress) -> Place:
-    path = _expand(place).absolute()
+    path = absolute(place)
     if not path.exists():
         raise missing_path(place)
     if path.is_dir():

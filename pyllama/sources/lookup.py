@@ -31,7 +31,7 @@ def located(
     watched = _WatchedProgress(progress)
     try:
         name, kind = _split_kind(text)
-        if local.exists(name) or local.is_surely_a_path(name) or not isinstance(source, str):
+        if _is_local(source, name):
             yield local.locate(name, kind, watched.progress)
         else:
             from pyllama.sources import hub
@@ -42,6 +42,16 @@ def located(
         if error is watched.raised:
             raise
         raise ModelError(f"cannot {task} the model {text}: {error}") from error
+
+
+def anchored(source: Source) -> Source:
+    """The same source, in a form that a change of the current folder does not affect."""
+    text = os.fspath(source)
+    return local.absolute(text) if _is_local(source, _split_kind(text)[0]) else source
+
+
+def _is_local(source: Source, name: str) -> bool:
+    return local.exists(name) or local.is_surely_a_path(name) or not isinstance(source, str)
 
 
 def _split_kind(text: str) -> tuple[str, str | None]:

@@ -28,6 +28,7 @@ from pyllama.runtime.scheduler import Scheduler
 from pyllama.runtime.waves import WaveScheduler
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source, resolve, resolve_projector
+from pyllama.sources.lookup import anchored
 from pyllama.sources.model import Model
 from pyllama.tasks.encoding.kinds import wrong_kind
 
@@ -108,7 +109,7 @@ class ProjectorSource:
         self, source: Source | Model, model: Model, threads: int | None, progress: Progress
     ) -> None:
         self._open = functools.partial(Projector, model, n_threads=threads, progress=progress)
-        self._own = model.path if isinstance(source, Model) else source
+        self._own = model.path if isinstance(source, Model) else anchored(source)
         self._progress = progress
         self._lock = threading.RLock()
         self._projector: Projector | None = None

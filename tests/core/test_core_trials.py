@@ -52,10 +52,10 @@ def test_a_file_is_tried_once_for_each_use_and_again_when_a_shard_changes(tried,
     for _ in range(2):
         pl.Model(first, vocab_only=True)
         pl.LLM(first, projector=tiny_projector("vision"), n_ctx=64, threads=1).close()
-    assert tried == ["vocabulary", "model", "projector"]
+    assert tried == ["vocabulary", "model", "projector", "media"]
     os.utime(second, ns=(0, 0))
     pl.Model(first)
-    assert tried[3:] == ["model"]
+    assert tried[4:] == ["model"]
 
 
 def test_a_refusal_is_not_remembered_and_a_cache_that_cannot_be_written_is_no_error(
@@ -72,10 +72,11 @@ def test_a_refusal_is_not_remembered_and_a_cache_that_cannot_be_written_is_no_er
     assert tried == ["model"] * 4
 
 
-def test_a_slow_trial_does_not_call_the_file_damaged(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("slow", "words"), [(True, "took over 60 s"), (False, "was stopped")])
+def test_a_slow_or_killed_trial_does_not_call_the_file_damaged(monkeypatch, tmp_path, slow, words):
     path = shutil.copy(tiny_model("llama"), tmp_path)
-    monkeypatch.setattr(trials, "run", lambda job, seconds: Ending(-9, (), timed_out=True))
-    with pytest.raises(pl.ModelError, match=r"took over 60 s.*trial=False"):
+    monkeypatch.setattr(trials, "run", lambda job, seconds: Ending(-9, (), timed_out=slow))
+    with pytest.raises(pl.ModelError, match=f"{words}.*trial=False"):
         pl.Model(path, gpu_layers=0)
 
 
@@ -92,17 +93,20 @@ def hole(*shape):
     return Blocks(0, shape, data)
 
 
-def test_media_is_tried_when_it_first_comes_unless_the_file_has_gone(tried, tmp_path):
-    model, images = sound_model("llama"), [np.full((9, 9, 3), n, "u1") for n in range(2)]
-    for name in ("kept", "deleted"):
-        path = Path(shutil.copy(tiny_projector("vision"), tmp_path / name))
-        tried.clear()
-        with pl.LLM(model, projector=path, n_ctx=256, threads=1) as llm:
-            assert tried == ["projector"]
-            if name == "deleted":
-                path.unlink()
-            assert all(llm.chat([pl.Image(image)], max_tokens=1).tokens for image in images)
-        assert tried[1:] == (["media"] if name == "kept" else [])
+@pytest.mark.parametrize("replacement", [None, TWICE], ids=["deleted", "replaced"])
+def test_a_projector_is_neither_blamed_nor_passed_for_a_model_file_that_changed(
+    tried, tmp_path, replacement
+):
+    path, projector = Path(shutil.copy(tiny_model("llama"), tmp_path)), tiny_projector("vision")
+    model = pl.Model(path)
+    path.unlink()
+    if replacement:
+        shutil.copy(changed(model_parts("llama"), replacement), path)
+    with pl.LLM(model, projector=projector, n_ctx=256, threads=1) as llm:
+        assert llm.chat([pl.Image(np.zeros((9, 9, 3), "u1"))], max_tokens=1).tokens
+    assert tried == ["model", "projector"]
+    pl.LLM(tiny_model("llama"), projector=projector, n_ctx=256, threads=1).close()
+    assert tried[2:] == ["model", "media"]
 
 
 def test_a_large_projector_is_not_taken_for_a_damaged_one():
@@ -132,7 +136,7 @@ def test_a_trial_reads_no_weights():
 
 
 def test_what_would_abort_the_engine_is_an_error():
-    llama, projector = model_parts("llama"), projector_parts()
+    llama, projector, audio = model_parts("llama"), projector_parts(), projector_parts("audio")
     whole_numbers = Blocks(INTEGERS, (64,), bytes(256))
     cases = {
         "pl.Model(path)": [
@@ -148,22 +152,15 @@ def test_what_would_abort_the_engine_is_an_error():
             changed(projector, {"clip.use_silu": "yes"}),
             changed(projector, {"clip.vision.attention.layer_norm_epsilon": -1.0}),
             changed(projector, tensors={"v.blk.0.attn_v.weight": np.ones((3, 3), "f4")}),
-        ],
-        "pl.LLM(sys.argv[1], projector=path).chat([pl.Image(np.zeros((40, 50, 3), 'u1'))])": [
             changed(projector_parts("vision-mrope"), {"clip.vision.block_count": 0}),
             changed(projector_parts("vision-mrope"), {"clip.vision.n_wa_pattern": 2}),
             changed(projector_parts("vision-noncausal"), {"clip.vision.projector.scale_factor": 3}),
-        ],
-        "pl.LLM(sys.argv[1], projector=path).chat([pl.Audio(np.zeros(9000, 'f4'), rate=16000)])": [
-            changed(projector_parts("audio"), tensors={name: np.ones(shape, "f4")})
-            for name, shape in [
-                ("mm.a.mlp.1.bias", (2, 48)),
-                ("a.downsample.conv.weight", (32, 1, 1)),
-            ]
+            changed(audio, tensors={"mm.a.mlp.1.bias": np.ones((2, 48), "f4")}),
+            changed(audio, tensors={"a.downsample.conv.weight": np.ones((32, 1, 1), "f4")}),
         ],
     }
     script = """
-        import signal, sys, numpy as np, pyllama as pl
+        import signal, sys, pyllama as pl
         for number, (call, path) in enumerate(zip(sys.argv[2::2], sys.argv[3::2])):
             signal.signal(signal.SIGCHLD, signal.SIG_IGN if number % 2 else signal.SIG_DFL)
             try:

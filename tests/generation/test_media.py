@@ -1,5 +1,6 @@
 import base64
 import io
+import shutil
 import struct
 import zlib
 
@@ -186,3 +187,14 @@ def test_media_of_odd_sizes_kill_nothing():
     projectors = map(tiny_projector, ("vision", "audio"))
     outcomes = run_python(script, tiny_model("llama"), *projectors)
     assert (outcomes[:3], len(outcomes), outcomes[-1]) == ("111", 7, "E")
+
+
+@pytest.mark.parametrize("source", ["m.gguf", ".", ".:F32"])
+def test_a_models_own_projector_is_found_after_a_change_of_folder(source, tmp_path, monkeypatch):
+    name = "m-F32.gguf" if ":" in source else "m.gguf"
+    shutil.copy(tiny_model("llama"), tmp_path / name)
+    shutil.copy(tiny_projector("vision"), tmp_path / "mmproj.gguf")
+    monkeypatch.chdir(tmp_path)
+    with pl.LLM(source, n_ctx=256, threads=1) as llm:
+        monkeypatch.chdir(tmp_path.parent)
+        assert llm.chat([plain("red")], **GREEDY).tokens
