@@ -9,7 +9,8 @@ reports=$env/reports
 python build.py vendor
 python -m venv "$env"
 "$env/bin/pip" install --quiet 'pip>=25.1'
-"$env/bin/pip" install --quiet --no-compile --group build hypothesis jinja2 pytest pytest-timeout pyelftools
+"$env/bin/pip" install --quiet --no-compile --group build \
+  hypothesis jinja2 pytest pytest-timeout pyelftools transformers
 
 # The flags give this build a workspace of its own. UBSan covers only the files that are ours to mend,
 # and its vptr check would need the types that the libraries hide.
