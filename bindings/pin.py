@@ -4,7 +4,7 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from bindings import ROOT, BuildError
@@ -38,6 +38,9 @@ class Pin:
     def stamp(self) -> str:
         """Compiled into every library and plugin, so that one from another engine is noticed."""
         return f"llama.cpp {self.version} {self.commit[:7]} (source {self.digest[:12]})"
+
+    def needs(self, path: PurePosixPath) -> bool:
+        return any(path.is_relative_to(name) for name in self.paths)
 
     def files(self, tree: Path) -> Iterator[str]:
         """The files of `tree` that we use, as relative POSIX paths."""

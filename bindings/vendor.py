@@ -61,7 +61,7 @@ def _fetch(pin: Pin, origin: str, scratch: Path) -> Path:
     print(f"Fetching llama.cpp {pin.commit[:7]} ({origin})", file=sys.stderr, flush=True)
     try:
         return {"git": _from_git, "sdist": _from_sdist}[origin](pin, scratch)
-    except (subprocess.CalledProcessError, OSError) as error:
+    except (BuildError, subprocess.CalledProcessError, tarfile.TarError, OSError) as error:
         raise BuildError(
             f"Could not fetch llama.cpp from its {origin} origin: {error} "
             "`python build.py vendor --help` lists the other origins."
@@ -73,25 +73,27 @@ def _from_git(pin: Pin, scratch: Path) -> Path:
     git = ["git", "-C", str(scratch), "-c", "core.autocrlf=false", "-c", "core.eol=lf"]
     subprocess.run([*git, "init", "--quiet"], check=True)
     subprocess.run([*git, "fetch", "--depth=1", pin.origins["git"]["url"], pin.commit], check=True)
-    subprocess.run([*git, "checkout", "--quiet", "FETCH_HEAD"], check=True)
+    subprocess.run([*git, "read-tree", "FETCH_HEAD"], check=True)
+    subprocess.run([*git, "checkout", "--quiet", "--", *pin.paths], check=True)
     return scratch
 
 
 def _from_sdist(pin: Pin, scratch: Path) -> Path:
-    origin = pin.origins["sdist"]
-    requirements = scratch / "requirements.txt"
-    # With a hash, pip checks the archive before it reads the archive's metadata.
-    requirements.write_text(f"{origin['requirement']} --hash=sha256:{origin['sha256']}\n")
-    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-    options = ["--no-binary", ":all:", "--dest", str(scratch), "--requirement", str(requirements)]
-    subprocess.run([*pip, *options], check=True, stdout=sys.stderr)
+    from bindings import index  # slow to import, and most builds fetch nothing
 
-    tree = scratch / "tree"
-    with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
+    origin = pin.origins["sdist"]
+    download, tree = scratch / "sdist.tar.gz", scratch / "tree"
+    index.download(origin["requirement"], origin["sha256"], download)
+    with tarfile.open(download) as archive:
         for member in archive:
             path = PurePosixPath(*PurePosixPath(member.name).parts[1:])
-            if path.is_relative_to(origin["folder"]) and (content := archive.extractfile(member)):
-                target = tree / path.relative_to(origin["folder"])
-                target.parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(content.read())
+            if not path.is_relative_to(origin["folder"]):
+                continue
+            path = path.relative_to(origin["folder"])
+            if pin.needs(path) and member.isfile() and (content := archive.extractfile(member)):
+                # Windows reads a backslash as a separator, and a colon as naming a drive.
+                if ".." in path.parts or {"\\", ":"} & set(str(path)):
+                    raise BuildError(f"The archive's {member.name} leads out of its folder.")
+                (tree / path).parent.mkdir(parents=True, exist_ok=True)
+                (tree / path).write_bytes(content.read())
     return tree

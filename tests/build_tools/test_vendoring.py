@@ -159,3 +159,12 @@ def test_a_commit_with_a_wrong_digest_is_refused(pin, source, upstream, private_
 def test_an_origin_that_fails_points_to_the_others(pin):
     with pytest.raises(BuildError, match=r"Could not fetch .* git origin.*other origins"):
         vendor.ensure(pin, origin="git")
+
+
+@needs_git
+def test_git_writes_only_what_the_pin_needs(pin, source, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+
+    tree = vendor._from_git(committed(pin, source), scratch)
+
+    assert {path.name for path in tree.iterdir()} == {".git", *pin.paths}
