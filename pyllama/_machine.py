@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from pyllama import _cores
+
 _ROOT = Path("/")
 # Each limit's file and that of the use which counts against it, in cgroup v2 and then v1.
 _MEMORY_FILES = {
@@ -44,8 +46,13 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *_memory_left()])
 
 
-@functools.cache
 def _physical_cores() -> int | None:
+    """Without the efficiency cores, unless this thread may use no others."""
+    return _cores.performance_cores(_ROOT) or _all_cores()
+
+
+@functools.cache
+def _all_cores() -> int | None:
     import psutil  # slow to import
 
     return psutil.cpu_count(logical=False)
