@@ -26,7 +26,7 @@ add_subdirectory(native)
 add_subdirectory(child)
 
 if(PYLLAMA_OWN_FLAGS)  # for checks that are wanted of our files, and not of upstream's
-  file(GLOB own_sources */*.cpp)
+  file(GLOB own_sources */*.cpp kernels/*/*.cpp)
   set_source_files_properties(${own_sources} TARGET_DIRECTORY ggml-base llama _cffi _native pyllama-child
     PROPERTIES COMPILE_FLAGS "${PYLLAMA_OWN_FLAGS}")
 endif()

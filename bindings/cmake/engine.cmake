@@ -24,19 +24,9 @@ if(PYLLAMA_CPU STREQUAL native AND NOT CMAKE_CROSSCOMPILING)
   target_compile_options(ggml-cpu PRIVATE ${NATIVE_FLAG})
 endif()
 
-# See kernels/dispatch.cpp.
-file(GLOB kernels CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/kernels/*.cpp")
 set(cpu_plugins ${GGML_AVAILABLE_BACKENDS})
 list(FILTER cpu_plugins INCLUDE REGEX "^ggml-cpu")
-foreach(plugin ${cpu_plugins})
-  target_sources(${plugin} PRIVATE ${kernels})
-endforeach()
-set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/traits.cpp" TARGET_DIRECTORY ggml-base
-  PROPERTY COMPILE_DEFINITIONS
-  ggml_cpu_extra_compute_forward=stock_extra_compute_forward
-  ggml_cpu_extra_work_size=stock_extra_work_size)
-set_property(SOURCE "${ENGINE_SOURCE}/ggml/src/ggml-cpu/ggml-cpu.cpp" TARGET_DIRECTORY ggml-base
-  PROPERTY COMPILE_DEFINITIONS ggml_backend_cpu_repack_buffer_type=repack_unless_ours)
+include(cmake/kernels.cmake)
 
 target_sources(llama PRIVATE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp")
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND CMAKE_SIZEOF_VOID_P EQUAL 8)

@@ -1,0 +1,74 @@
+// The threads that compute a graph.
+//
+// ggml's threads meet at a barrier after every node, so one that has lost its CPU stalls them all.
+// Here the caller leads: it deals out a job's tasks, and whoever is running takes them. A helper that
+// is away is not missed, unless it left in the middle of a task.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "ggml.h"
+
+namespace pyllama {
+
+class Crew {
+  public:
+    explicit Crew(const ggml_threadpool_params &params);
+    ~Crew();
+
+    int size() const { return int(helpers.size()) + 1; }
+    int threads() const { return working; }
+
+    // Makes the caller the leader of that many threads.
+    void begin(int threads);
+
+    // Sends the helpers to sleep, when they would poll for the next graph.
+    void rest() { is_resting = true; }
+
+    // Calls `work(task, thread)` once for each task. A thread starts on a run of consecutive ones.
+    template <class Work>
+    void run(int64_t tasks, const Work &work) {
+        if (tasks > 1 && working > 1) {
+            deal(tasks, &work, [](const void *given, int64_t task, int thread) { (*static_cast<const Work *>(given))(task, thread); });
+        } else {
+            for (int64_t task = 0; task < tasks; ++task) work(task, 0);
+        }
+    }
+
+  private:
+    using Call = void (*)(const void *work, int64_t task, int thread);
+
+    struct alignas(128) Seat {
+        std::atomic<uint64_t> share{0};  // the end of its tasks in the high half, and the next in the low
+        std::atomic<bool> is_asleep{false};
+        std::mutex mutex;
+        std::condition_variable bell;
+
+        bool has_tasks() const;
+        template <class Ready>
+        void sleep_until(Ready ready);
+        void wake();
+    };
+
+    void deal(int64_t tasks, const void *work, Call call);
+    void take_tasks(int thread);
+    void help(int thread);
+
+    const ggml_threadpool_params params;
+    const std::unique_ptr<Seat[]> seats;
+    std::vector<std::thread> helpers;
+    std::atomic<int> working{1};
+    std::atomic<bool> is_resting{true}, is_closing{false};
+
+    alignas(128) const void *job = nullptr;
+    Call job_call = nullptr;
+    std::atomic<int64_t> unfinished{0};
+};
+
+}  // namespace pyllama

@@ -1,0 +1,135 @@
+#include "strands.h"
+
+#include <algorithm>
+#include <cstring>
+#include <tuple>
+
+#include "llama-kv-cells.h"
+
+namespace pyllama {
+namespace {
+
+// One slice's columns of the mask.
+class Columns {
+  public:
+    Columns(const ggml_tensor *op, int64_t slice) : count(op->src[5] ? op->src[5]->ne[0] : op->src[1]->ne[1]) {
+        if (const ggml_tensor *lists = op->src[5]) {
+            rows = static_cast<const int32_t *>(lists->data) + slice * count;
+            cells = static_cast<const llama_kv_cells *>(lists->extra);  // see engine/cell_positions.h
+        }
+    }
+
+    int32_t row(int32_t column) const { return rows ? rows[column] : column; }
+
+    // With no cache to ask, a strand's keys are taken to be a whole sequence.
+    int64_t position(int32_t column) const { return cells ? cells->pos_get(row(column)) : 0; }
+
+    bool is_before(int32_t a, int32_t b) const {
+        if (!cells) return a < b;
+        const auto first = position(a), second = position(b);
+        if (first != second) return first < second;
+        const auto &one = cells->ext_get(row(a)), &other = cells->ext_get(row(b));  // an image's patches
+        return std::tie(one.y, one.x) < std::tie(other.y, other.x);
+    }
+
+    const int64_t count;
+
+  private:
+    const int32_t *rows = nullptr;
+    const llama_kv_cells *cells = nullptr;
+};
+
+// Calls `visit` with each index at which two rows of a mask differ. Most are alike.
+template <class Visit>
+void for_each_difference(const uint16_t *a, const uint16_t *b, int64_t count, Visit visit) {
+    constexpr int64_t kStride = 64;
+    for (int64_t first = 0; first < count; first += kStride) {
+        const int64_t end = std::min(first + kStride, count);
+        if (!std::memcmp(a + first, b + first, (end - first) * sizeof *a)) continue;
+        for (int64_t i = first; i < end; ++i) {
+            if (a[i] != b[i]) visit(int32_t(i));
+        }
+    }
+}
+
+// Follows a slice from token to token, by what changes in the mask.
+class Reader {
+  public:
+    Reader(const ggml_tensor *op, int64_t slice, std::vector<Strand> &strands)
+        : columns(op, slice), slice(slice), strands(strands), nothing(columns.count, kHidden), index_of(columns.count, -1) {}
+
+    Sight read(int64_t token, const uint16_t *mask) {
+        if (!token || !continues(mask)) start(token, mask);
+        Strand &strand = strands.back();
+        strand.end_token = token + 1;
+        if (strand.columns.empty() && !fresh.empty()) strand.origin = columns.position(fresh[0]);
+        for (const int32_t column : fresh) {
+            index_of[column] = int32_t(strand.columns.size());
+            strand.columns.push_back(column), strand.rows.push_back(columns.row(column));
+        }
+        if (!seen) return {0, 0, true};
+        sight.end = std::max(sight.end, fresh.empty() ? 0 : int32_t(strand.columns.size()));
+        while (mask[strand.columns[sight.first]] == kHidden) ++sight.first;
+        while (mask[strand.columns[sight.end - 1]] == kHidden) --sight.end;
+        sight.is_plain = !biased && seen == sight.end - sight.first;
+        return sight;
+    }
+
+  private:
+    void start(int64_t token, const uint16_t *mask) {
+        if (token) {
+            for (const int32_t column : strands.back().columns) index_of[column] = -1;
+        }
+        strands.push_back({slice, token, token, 0, {}, {}});
+        previous = nothing.data(), seen = biased = 0, sight = {0, 0, true};
+        follow(mask);
+    }
+
+    // Another sequence's token sees none of the strand's keys, or others at the same positions.
+    bool continues(const uint16_t *mask) {
+        follow(mask);
+        if (seen == int64_t(fresh.size())) return false;
+        return fresh.empty() || columns.is_before(strands.back().columns.back(), fresh[0]);
+    }
+
+    void follow(const uint16_t *mask) {
+        fresh.clear();
+        for_each_difference(previous, mask, columns.count, [&](int32_t column) {
+            if (columns.row(column) < 0) return;
+            const uint16_t before = previous[column], now = mask[column];
+            seen += (now != kHidden) - (before != kHidden);
+            biased += (now && now != kHidden) - (before && before != kHidden);
+            if (now == kHidden) return;
+            const int32_t index = index_of[column];
+            if (index < 0) return fresh.push_back(column);
+            sight.first = std::min(sight.first, index), sight.end = std::max(sight.end, index + 1);
+        });
+        previous = mask;
+        const auto in_order = [&](int32_t a, int32_t b) { return columns.is_before(a, b); };
+        if (!std::is_sorted(fresh.begin(), fresh.end(), in_order)) std::stable_sort(fresh.begin(), fresh.end(), in_order);
+    }
+
+    const Columns columns;
+    const int64_t slice;
+    std::vector<Strand> &strands;
+    const std::vector<uint16_t> nothing;
+    const uint16_t *previous = nullptr;
+    std::vector<int32_t> index_of, fresh;  // each column's place in the strand, and those that have none yet
+    int64_t seen = 0, biased = 0;
+    Sight sight{};
+};
+
+}  // namespace
+
+Strands::Strands(const ggml_tensor *op) {
+    const ggml_tensor *queries = op->src[0], *mask = op->src[3];
+    const std::vector<uint16_t> open(mask ? 0 : op->src[1]->ne[1]);
+    for (int64_t slice = 0; slice < queries->ne[3]; ++slice) {
+        Reader reader(op, slice, all);
+        for (int64_t token = 0; token < queries->ne[1]; ++token) {
+            sights.push_back(reader.read(token, mask ? mask_row(mask, slice, token) : open.data()));
+        }
+    }
+}
+
+}  // namespace pyllama

@@ -1,0 +1,41 @@
+// The exact sum of a group's products, (code - zero) * input, four at a time in each lane.
+//
+// It begins from `start`, which is given the group's inputs summed by lane. Codes go through `ready`
+// once, and each `step` takes four.
+#pragma once
+
+#include "avx2.h"
+
+namespace pyllama {
+namespace {
+
+template <bool IsSigned>
+struct Dot;
+
+// Sums are two of 16 bits, which may wrap on the way: every format's groups end within that range.
+template <>
+struct Dot<false> {
+    static int32_t start(Ints inputs, int zero) {
+        __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(inputs), _mm256_extracti128_si256(inputs, 1));
+        sums = _mm_hadd_epi32(sums, sums);
+        return _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_packs_epi32(sums, sums), _mm_set1_epi16(short(-zero))));
+    }
+    static Ints ready(Ints codes) { return codes; }
+    static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, inputs)); }
+    static Floats finish(Ints sum) { return to_floats(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))); }
+};
+
+// Whole bytes would saturate the instruction, so their signs move to the inputs.
+template <>
+struct Dot<true> {
+    static int32_t start(Ints, int) { return 0; }
+    static Ints ready(Ints codes) { return codes; }
+    static Ints step(Ints sum, Ints codes, Ints inputs) {
+        const Ints pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
+        return add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    }
+    static Floats finish(Ints sum) { return to_floats(sum); }
+};
+
+}  // namespace
+}  // namespace pyllama

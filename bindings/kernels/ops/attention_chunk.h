@@ -1,0 +1,199 @@
+// What one unit's rows take from one chunk of keys, and how such parts are folded together.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "cache_reader.h"
+#include "exponential.h"
+
+namespace pyllama {
+namespace {
+
+// A row's attention to some keys, not yet normalized: this, and then a weighted sum of their values.
+// Scores are in powers of two.
+struct alignas(kCacheLine) Part {
+    float largest, weight;  // of the scores, and the sum of 2^(score - largest)
+
+    float *values() { return reinterpret_cast<float *>(this + 1); }
+};
+
+class Parts {
+  public:
+    Parts(char *memory, int64_t width) : memory(memory), width(width) {}
+
+    static size_t bytes_each(int64_t width) { return sizeof(Part) + width * sizeof(float); }
+    int64_t stride() const { return bytes_each(width) / sizeof(float); }
+    Part &operator[](int64_t row) const { return *reinterpret_cast<Part *>(memory + row * bytes_each(width)); }
+
+    void clear(int64_t row) const {
+        (*this)[row] = {-FLT_MAX, 0};
+        std::fill_n((*this)[row].values(), width, 0.0f);
+    }
+
+    void fold(int64_t row, Part &next) const {
+        if (next.weight == 0) return;  // so that a chunk which the row does not see changes nothing
+        Part &part = (*this)[row];
+        const float largest = std::max(part.largest, next.largest), old = exp2(part.largest - largest), fresh = exp2(next.largest - largest);
+        part = {largest, part.weight * old + next.weight * fresh};
+        for (int64_t i = 0; i < width; i += kLanes) {
+            store(part.values() + i, fma(load(next.values() + i), splat(fresh), mul(load(part.values() + i), splat(old))));
+        }
+    }
+
+  private:
+    char *const memory;
+    const int64_t width;
+};
+
+// One thread's work on one unit. Its rows lie by the cache's head, then by token, then by query head.
+class UnitAttention {
+  public:
+    static int64_t padded_width(const ggml_tensor *op) { return round_up(op->ne[0], kStrip); }
+
+    static size_t bytes_for(const ggml_tensor *op, int64_t rows) {
+        return sizeof(float) * (panel_floats(op) + rows * (kScoreStride + query_stride(op)));
+    }
+
+    UnitAttention(const ggml_tensor *op, const Unit &unit, char *memory)
+        : op(op), k(op->src[1]), v(op->src[2]), unit(unit), group(op->src[0]->ne[2] / k->ne[2]), head_rows(unit.tokens * group),
+          panel(reinterpret_cast<float *>(memory)), scores(panel + panel_floats(op)), queries(scores + rows() * kScoreStride) {}
+
+    int64_t rows() const { return unit.heads * head_rows; }
+
+    void read_queries() const {
+        const ggml_tensor *q = op->src[0];
+        const float scale = setting(kScale) * kLog2E * (setting(kSoftcap) ? 2 / setting(kSoftcap) : 1);
+        for (int64_t row = 0; row < rows(); ++row) {
+            const float *query = row_of<float>(q, unit.first_token + token_of(row), head_of(row), unit.strand->slice);
+            std::transform(query, query + q->ne[0], queries + row * query_stride(op), [&](float x) { return x * scale; });
+        }
+    }
+
+    void attend(int64_t chunk, const Parts &parts) const {
+        const int64_t start = chunk * kChunkKeys - unit.strand->origin;
+        const Span span{start, std::max<int64_t>(unit.first_key - start, 0), std::min(unit.end_key - start, kChunkKeys)};
+        score(span);
+        for (int64_t row = 0; row < rows(); ++row) weigh(span, row, parts[row]);
+        mix(span, parts);
+    }
+
+    void write(int64_t row, Part &part) const {
+        float weight = part.weight, scale = 1;
+        if (const ggml_tensor *sinks = op->src[4]) {
+            const float sink = static_cast<const float *>(sinks->data)[head_of(row)] * kLog2E, largest = std::max(part.largest, sink);
+            scale = exp2(part.largest - largest), weight = weight * scale + exp2(sink - largest);
+        }
+        scale = weight == 0 ? 0 : scale / weight;
+        float *out = row_of<float>(op, head_of(row), unit.first_token + token_of(row), unit.strand->slice);
+        std::transform(part.values(), part.values() + op->ne[0], out, [&](float x) { return x * scale; });
+    }
+
+  private:
+    enum Setting { kScale, kMaxBias, kSoftcap };
+    static constexpr int64_t kScoreStride = kChunkKeys + 16;  // so that rows fall in different sets of L1
+
+    // The slots of a chunk that the unit sees. Slot 0 is key `start` of the strand.
+    struct Span {
+        int64_t start, first, end;
+    };
+
+    static int64_t query_stride(const ggml_tensor *op) { return round_up(op->src[0]->ne[0], 16); }
+    static int64_t panel_floats(const ggml_tensor *op) { return std::max(2 * kPanelFloats, kStrip * padded_width(op)); }
+
+    float setting(Setting index) const { return read_as<float>(op->op_params + index); }
+    int64_t token_of(int64_t row) const { return row % head_rows / group; }
+    int64_t head_of(int64_t row) const { return (unit.first_head + row / head_rows) * group + row % group; }
+
+    // Of the unit's first head. A key that it does not see is replaced by the nearest that it does.
+    const char *address(const ggml_tensor *cache, int64_t key) const {
+        const int32_t row = unit.strand->rows[std::clamp(key, unit.first_key, unit.end_key - 1)];
+        return row_of<char>(cache, row, unit.first_head, unit.strand->slice / (op->ne[3] / cache->ne[3]));
+    }
+
+    // Calls `visit(slot, head, rows, ahead)` for each head of each kStrip slots. `then` is read afterwards.
+    template <class Visit>
+    void for_each_strip(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_key, Visit visit) const {
+        for (int64_t slot = span.first / kStrip * kStrip; slot < span.end; slot += kStrip) {
+            const char *rows[kStrip];
+            for (int i = 0; i < kStrip; ++i) rows[i] = address(cache, span.start + slot + i);
+            const bool is_last = slot + kStrip >= span.end;
+            const ggml_tensor *next = is_last ? then : cache;
+            const char *next_rows = address(next, is_last ? then_key : span.start + slot + kStrip);
+            for (int64_t head = 0; head < unit.heads; ++head) {
+                // Each head asks for its share of the next strip, as if that lay in consecutive cells.
+                const int64_t first = head * kStrip / unit.heads, end = (head + 1) * kStrip / unit.heads;
+                const size_t bytes = (unit.heads - 1) * next->nb[2] + ggml_row_size(next->type, next->ne[0]);
+                Ahead ahead(next_rows, first * next->nb[1], bytes, end - first, next->nb[1]);
+                visit(slot, head, rows, ahead);
+            }
+        }
+    }
+
+    void score(const Span &span) const {
+        for_each_strip(span, k, v, span.start + span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
+            for (int64_t column = 0; column < k->ne[0]; column += kPanelDepth) {
+                const int64_t depth = std::min(k->ne[0] - column, kPanelDepth);
+                turn_keys(k->type, keys, head * k->nb[2] + ggml_row_size(k->type, column), depth, panel, panel + kPanelFloats, ahead);
+                const auto query = [&](int64_t r) { return queries + (head * head_rows + r) * query_stride(op) + column; };
+                multiply({panel, kStrip, depth}, head_rows, query, {scores + head * head_rows * kScoreStride + slot, kScoreStride, column > 0}, ahead);
+            }
+        });
+    }
+
+    // Turns a row's scores into weights, which are 0 for what it does not see.
+    PYLLAMA_KERNEL void weigh(const Span &span, int64_t row, Part &part) const {
+        float *const line = scores + row * kScoreStride;
+        const int64_t from = span.first / kStrip * kStrip, to = round_up(span.end, kStrip), token = token_of(row);
+        if (const float cap = setting(kSoftcap) * kLog2E) {
+            for (int64_t i = from; i < to; i += kLanes) store(line + i, mul(scaled_tanh(load(line + i)), splat(cap)));
+        }
+        const Sight &sight = unit.sights[token];
+        const int64_t first = std::clamp(sight.first - span.start, from, to), end = std::clamp(sight.end - span.start, first, to);
+        std::fill(line + from, line + first, -INFINITY), std::fill(line + end, line + to, -INFINITY);
+        if (!sight.is_plain) {
+            const uint16_t *mask = mask_row(op->src[3], unit.strand->slice, unit.first_token + token);
+            const float slope = slope_of(head_of(row)) * kLog2E;
+            for (int64_t i = first; i < end; ++i) {
+                const uint16_t bias = mask[unit.strand->columns[span.start + i]];
+                line[i] = bias == kHidden ? -INFINITY : line[i] + slope * ggml_fp16_to_fp32(bias);
+            }
+        }
+        Floats largest = splat(-FLT_MAX), weight = splat(0.0f);
+        for (int64_t i = from; i < to; i += kLanes) largest = max(load(line + i), largest);
+        largest = splat(part.largest = max_of(largest));
+        for (int64_t i = from; i < to; i += kLanes) {
+            const Floats weights = exp2(sub(load(line + i), largest));
+            store(line + i, weights), weight = add(weight, weights);
+        }
+        part.weight = sum_of(weight);
+    }
+
+    void mix(const Span &span, const Parts &parts) const {
+        const int64_t width = padded_width(op);
+        for_each_strip(span, v, k, span.start + kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
+            const int64_t first = std::max(slot, span.first), count = std::min(slot + kStrip, span.end) - first;
+            widen_rows(v->type, values + (first - slot), count, head * v->nb[2], v->ne[0], panel, width, ahead);
+            const auto weights = [&](int64_t r) { return scores + (head * head_rows + r) * kScoreStride + first; };
+            for (int64_t column = 0; column < width; column += kStrip) {
+                const Sums sums{parts[head * head_rows].values() + column, parts.stride(), first > span.first};
+                multiply({panel + column, width, count}, head_rows, weights, sums, ahead);
+            }
+        });
+    }
+
+    // ALiBi's.
+    float slope_of(int64_t head) const {
+        const int64_t power = int64_t(1) << std::ilogb(op->ne[1]);
+        const float steps = head < power ? float(head + 1) : float(head - power) + 0.5f;
+        return std::exp2(-setting(kMaxBias) * steps / float(power));
+    }
+
+    const ggml_tensor *const op, *const k, *const v;
+    const Unit &unit;
+    const int64_t group, head_rows;  // query heads, and rows, for each of the cache's heads
+    float *const panel, *const scores, *const queries;
+};
+
+}  // namespace
+}  // namespace pyllama
