@@ -50,6 +50,7 @@ ARCHITECTURES: dict[str, Callable[[Model], None]] = {
     "granitehybrid": recurrent.granitehybrid,
     "falcon-h1": recurrent.falcon_h1,
     "lfm2": recurrent.lfm2,
+    "qwen35": recurrent.qwen35,
     "bert": encoders.bert,
     "neo-bert": encoders.neo_bert,
     "t5": encoders.t5,

@@ -109,9 +109,12 @@ def rpc(host: str, port: int, devices: tuple[str, ...], threads: int | None) -> 
 
 
 def _report(info: "pl.SystemInfo") -> Iterator[tuple[str, object]]:
+    from pyllama.core import kernels
+
     yield "pyllama", pl.__version__
     yield "Engine", f"{info.engine} {info.commit}"
     yield "CPU variant", f"{info.cpu_variant} ({' '.join(info.cpu_features)})"
+    yield "CPU kernels", info.kernels or f"llama.cpp's: {kernels.why_none()}"
     yield "Threads", info.threads
     for device in info.devices:
         free = info.memory_free if device.kind == "cpu" else device.memory_free

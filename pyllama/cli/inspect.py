@@ -45,6 +45,7 @@ def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> N
                 "n_ctx_train": info.n_ctx_train,
                 "weight_bytes": info.weight_bytes,
                 "memory": memory and {**vars(memory), "by_device": dict(memory.by_device)},
+                "kernels": memory and list(map(vars, info.kernels)),
                 "metadata": {key: _finite(value) for key, value in info.metadata.items()},
             }
         )
@@ -78,6 +79,9 @@ def _summary(info: pl.ModelInfo, memory: Footprint | None) -> Iterator[tuple[str
     yield "Memory", _size(memory.total)
     yield from ((f"- {part}", _size(size)) for part, size in parts.items())
     yield from ((f"- on {device}", _size(size)) for device, size in memory.by_device.items())
+    yield "CPU kernels", ""
+    for choice in info.kernels:
+        yield f"- {choice.work}", choice.kernels or f"llama.cpp's: {choice.reason}"
 
 
 def _size(count: int) -> str:

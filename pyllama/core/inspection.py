@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyllama.capi import lib
-from pyllama.core import context_params, footprint, quantize
+from pyllama.core import context_params, footprint, kernels, quantize
+from pyllama.core.engine import Pointer
 from pyllama.core.footprint import Footprint
 from pyllama.core.handle import delaying_exit
 from pyllama.core.header import Header
@@ -69,10 +70,18 @@ class ModelInfo:
         """What the model and one context would take."""
         return self._measured.memory
 
+    @property
+    def kernels(self) -> list[kernels.Choice]:
+        """Whose kernels would do each kind of its work on the CPU."""
+        return kernels.choices(self._header, self._params())
+
+    def _params(self) -> Pointer:
+        _, n_seq, pool = self._sizes
+        return context_params.build(self._header, n_seq, pool, self._settings)
+
     @cached_property
     def _measured(self) -> _Measured:
-        _, n_seq, pool = self._sizes
-        params = context_params.build(self._header, n_seq, pool, self._settings)
+        pool, params = self._sizes[2], self._params()
         with delaying_exit():
             loader = Loader(self.path, {"fit_tokens": pool, **self._settings})
             with loader.shell() as shell:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pyllama._progress import Report
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine, footprint, room
+from pyllama.core import engine, footprint, kernels, room
 from pyllama.core.engine import Pointer
 from pyllama.core.file_trial import TriedModel
 from pyllama.core.footprint import HOST
@@ -22,6 +22,7 @@ _DEFAULT_FIT_TOKENS = 16384  # the pool of an LLM with the default settings
 class Loader:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         self.path = path
+        kernels.check_setting()
         self.header = Header.read(path)
         self._settings = settings
         whole = not settings.get("vocab_only")

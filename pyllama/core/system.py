@@ -1,14 +1,12 @@
 """What the engine is, and what it finds on this machine."""
 
-import ctypes
 from dataclasses import dataclass
 from itertools import count, takewhile
-from pathlib import Path
 
 from pyllama import _machine, backends
 from pyllama.backends import Backend, hardware
-from pyllama.capi import LIBRARY_DIR, lib
-from pyllama.core import devices, engine
+from pyllama.capi import lib
+from pyllama.core import devices, engine, kernels
 from pyllama.core.devices import Device
 
 
@@ -19,6 +17,8 @@ class SystemInfo:
     cpu_variant: str
     """Which of a wheel's CPU plugins runs. "native" is one that was compiled for this machine."""
     cpu_features: list[str]
+    kernels: str | None
+    """The instruction set of pyllama's own CPU kernels, or None if llama.cpp's run alone."""
     threads: int
     """The default."""
     memory_free: int
@@ -33,22 +33,15 @@ def system_info() -> SystemInfo:
     return SystemInfo(
         engine=name,
         commit=commit,
-        cpu_variant=_cpu_variant(),
+        cpu_variant=kernels.cpu_plugin().stem.partition("ggml-cpu-")[2] or "native",
         cpu_features=_cpu_features(),
+        kernels=kernels.chosen(),
         threads=_machine.busy_cpus(),
         memory_free=_machine.free_memory(),
         backends=backends.status(),
         devices=devices.devices(),
         suited_backend=hardware.suited_backend(),
     )
-
-
-def _cpu_variant() -> str:
-    def score(plugin: Path) -> int:  # by which the engine chose
-        return int(ctypes.CDLL(str(plugin)).ggml_backend_score())
-
-    best = max(LIBRARY_DIR.glob("*ggml-cpu-*"), key=score, default=None)
-    return best.stem.partition("ggml-cpu-")[2] if best else "native"
 
 
 def _cpu_features() -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tiny import layers
-from tiny.weights import N_EMBD, N_HEAD, Model
+from tiny.weights import HEAD_SIZE, N_EMBD, N_HEAD, Model
 
 
 def mamba(model: Model) -> None:
@@ -69,6 +69,32 @@ def lfm2(model: Model) -> None:
             model.linear(f"{layer}.shortconv.out_proj", N_EMBD, N_EMBD)
         layers.gated_feed_forward(model, layer)
     layers.output(model, "token_embd_norm")  # the engine's name for this one's last norm
+
+
+def qwen35(model: Model) -> None:
+    key_heads, value_heads, size, taps = 2, 4, 16, 4
+    values, channels = value_heads * size, (2 * key_heads + value_heads) * size
+    model.set("", full_attention_interval=2)
+    model.set("rope.", dimension_count=HEAD_SIZE // 2, dimension_sections=[3, 3, 2, 0])
+    model.set("ssm.", conv_kernel=taps, state_size=size, inner_size=values)
+    model.set("ssm.", group_count=key_heads, time_step_rank=value_heads)
+    for index, layer in enumerate(model.layers(4)):
+        model.norm(f"{layer}.attn_norm")
+        if index % 2:
+            layers.normed_attention(model, layer)
+            model.linear(f"{layer}.attn_q", N_EMBD, 2 * N_EMBD)  # each head has a gate too
+        else:
+            model.linear(f"{layer}.attn_qkv", N_EMBD, channels)
+            model.linear(f"{layer}.attn_gate", N_EMBD, values)
+            model.linear(f"{layer}.ssm_conv1d", taps, channels)
+            model.linear(f"{layer}.ssm_alpha", N_EMBD, value_heads)
+            model.linear(f"{layer}.ssm_beta", N_EMBD, value_heads)
+            model.random(f"{layer}.ssm_a", value_heads, mean=-0.05, std=0.02)
+            model.random(f"{layer}.ssm_dt.bias", value_heads, mean=-2)
+            model.norm(f"{layer}.ssm_norm", size)
+            model.linear(f"{layer}.ssm_out", values, N_EMBD)
+        layers.gated_feed_forward(model, layer, norm="post_attention_norm")
+    layers.output(model)
 
 
 def _alternating_layers(model: Model) -> Iterable[tuple[str, int]]:
