@@ -9,6 +9,8 @@ FAMILIES = {
     "MistralForCausalLM": "llama",
     "Qwen2ForCausalLM": "qwen2",
     "Qwen3ForCausalLM": "qwen3",
+    "GraniteForCausalLM": "granite",
+    "GraniteMoeForCausalLM": "granitemoe",
     "GPT2LMHeadModel": "gpt2",
     "T5ForConditionalGeneration": "t5",
     "T5WithLMHeadModel": "t5",

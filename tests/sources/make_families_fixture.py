@@ -1,8 +1,8 @@
 """Record families.json: what transformers and llama.cpp's converter make of tiny_families.py.
 
-    python tests/sources/make_families_fixture.py
+    python tests/sources/make_families_fixture.py [NAME ...]
 
-It needs the `convert` extra.
+With names of recipes or published models, it records only those. It needs the `convert` extra.
 """
 
 # ruff: noqa: E402
@@ -21,16 +21,28 @@ import transformers
 from conversion import get_model_class
 from gguf_summary import PUBLISHED, TINY_KINDS, summarize
 from huggingface_hub import snapshot_download
-from tiny_families import DECODER_TOKENS, FIXTURE, RECIPES, TOKENS, config_of, write_family
+from tiny_families import (
+    DECODER_TOKENS,
+    FIXTURE,
+    RECIPES,
+    TOKENS,
+    config_of,
+    recorded,
+    write_family,
+)
+from transformers.core_model_loading import revert_weight_conversion
 
 # Tensors that are another's second name, and so are not saved.
-TIED = ("embed_tokens.weight", "vocab_projector.weight")
+TIED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "vocab_projector.weight")
 
 
 def shapes_of(recipe):
     config = config_of(recipe)
     model_class = getattr(transformers, RECIPES[recipe][0])
-    tensors = model_class(model_class.config_class.from_dict(dict(config))).state_dict()
+    model = model_class(model_class.config_class.from_dict(dict(config)))
+    tensors = model.state_dict()
+    if "num_local_experts" in config:  # experts are saved under other names than they run under
+        tensors = revert_weight_conversion(model, tensors)
     tied = (*TIED, "lm_head.weight") if config.get("tie_word_embeddings", True) else TIED
     saved = {name: tensor for name, tensor in tensors.items() if not name.endswith(tied)}
     return {name: "x".join(map(str, tensor.shape)) for name, tensor in saved.items()}
@@ -71,8 +83,12 @@ def record_published(name, kind, scratch):
 
 
 if __name__ == "__main__":
+    chosen = sys.argv[1:]
+    fixture = recorded() if chosen else {}
     with tempfile.TemporaryDirectory() as folder:
-        fixture = {recipe: record_tiny(recipe, Path(folder)) for recipe in RECIPES}
-        for name, kind in PUBLISHED.items():
-            fixture[name] = record_published(name, kind, Path(folder))
+        for name in chosen or [*RECIPES, *PUBLISHED]:
+            if name in PUBLISHED:
+                fixture[name] = record_published(name, PUBLISHED[name], Path(folder))
+            else:
+                fixture[name] = record_tiny(name, Path(folder))
     FIXTURE.write_text(json.dumps(fixture, indent=0, sort_keys=True) + "\n")

@@ -1,11 +1,11 @@
-"""Encoders, T5 and GPT-2, against llama.cpp's converter and against transformers."""
+"""Encoders, T5, GPT-2 and Granite, against llama.cpp's converter and against transformers."""
 
 import gguf
 import numpy as np
 import pytest
 from gguf_summary import PUBLISHED, TINY_KINDS, metadata, summarize
 from support import EXACT
-from tiny_checkpoints import edit_json, write_json, write_weights
+from tiny_checkpoints import YARN, edit_json, write_json, write_weights
 from tiny_families import (
     DECODER_TOKENS,
     LABELS,
@@ -101,6 +101,21 @@ def test_a_head_stays_f32(tmp_path, kind):
     assert {values.dtype for values in head.values()} == {np.dtype("float32")}
 
 
+@pytest.mark.parametrize("kind", ["BF16", "Q4_0"])
+def test_a_router_stays_f32(tmp_path, kind):
+    _, tensors = summarize(resolve(f"{write_family(tmp_path / 'tiny', 'granite-moe')}:{kind}"))
+    router = "blk.1.ffn_gate_inp.weight"
+    assert tensors[router] == RECORDED["granite-moe"]["F16"][router]
+    assert tensors["blk.1.ffn_up_exps.weight"].startswith(kind)
+
+
+def test_granites_factors_are_one_unless_stated(tmp_path):
+    keys = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
+    absent = write_family(tmp_path / "absent", "granite", **dict.fromkeys(keys))
+    stated = write_family(tmp_path / "stated", "granite", **dict.fromkeys(keys, 1))
+    assert summarize(resolve(absent)) == summarize(resolve(stated))
+
+
 def test_labels_that_were_not_saved_get_the_usual_names(tmp_path):
     folder = write_family(tmp_path / "tiny", "bert-head", id2label=None, num_labels=11)
     assert metadata(resolve(folder))["bert.classifier.output_labels"][10] == "LABEL_10"
@@ -143,6 +158,14 @@ def test_other_spellings_of_the_same_weights(tmp_path, recipe, rename, extra):
         ("t5", {"num_decoder_layers": 3}, "more layers than its encoder"),
         ("t5", {"decoder_start_token_id": 640}, "out of range"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx"),
+        ("granite", {"hidden_act": "gelu"}, "hidden_act is gelu"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier is out of range"),
+        ("granite", {"rope_scaling": YARN | {"beta_fast": 16}}, "beta_fast is 16"),
+        ("granite-moe", {"rope_scaling": YARN | {"attention_factor": 1.5}}, "attention_factor"),
+        ("granite-moe", {"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ("granite-moe", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6"),
+        ("granite-moe", {"num_local_experts": 1025}, "num_local_experts is 1025"),
+        ("granite-moe", {"intermediate_size": 192}, r"input_linear.* implies \(5, 384, 64\)"),
     ],
 )
 def test_what_the_engine_would_get_wrong_is_refused(tmp_path, recipe, changes, message):

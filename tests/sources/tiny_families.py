@@ -1,4 +1,4 @@
-"""Seeded random checkpoints of the encoders, T5 and GPT-2.
+"""Seeded random checkpoints of the encoders, T5, GPT-2 and Granite.
 
 The names and shapes of their tensors are transformers' own, from make_families_fixture.py.
 """
@@ -49,6 +49,17 @@ _T5 = {
 }
 _FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1}
 _GPT2 = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 32, "n_ctx": 32}
+_GRANITE = _BERT | {
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 50000.0,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True}
 LABELS = [f"class {n}" for n in range(11)]  # with 11, sorting their ids as text would show
 _LABELLED = {"id2label": dict(enumerate(LABELS))}
 
@@ -68,6 +79,8 @@ RECIPES = {
     "t5": ("T5ForConditionalGeneration", "t5", "unigram", _T5),
     "flan-t5": ("T5ForConditionalGeneration", "t5", "unigram", _T5 | _FLAN),
     "gpt2": ("GPT2LMHeadModel", "gpt2", "bytes", _GPT2),
+    "granite": ("GraniteForCausalLM", "granite", "bytes", _GRANITE | _BIASED),
+    "granite-moe": ("GraniteMoeForCausalLM", "granitemoe", "bytes", _GRANITE | _EXPERTS),
 }
 
 

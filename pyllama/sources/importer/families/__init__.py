@@ -3,7 +3,16 @@
 from collections.abc import Callable
 
 from pyllama.sources import architectures
-from pyllama.sources.importer.families import bert, distilbert, gpt2, llama, qwen, roberta, t5
+from pyllama.sources.importer.families import (
+    bert,
+    distilbert,
+    gpt2,
+    granite,
+    llama,
+    qwen,
+    roberta,
+    t5,
+)
 from pyllama.sources.importer.plan import Plan
 from pyllama.sources.settings import Settings
 
@@ -11,6 +20,8 @@ _PLANNERS: dict[str, Callable[[Settings], Plan]] = {
     "llama": llama.plan,
     "qwen2": qwen.plan_qwen2,
     "qwen3": qwen.plan_qwen3,
+    "granite": granite.plan_dense,
+    "granitemoe": granite.plan_mixture,
     "gpt2": gpt2.plan,
     "t5": t5.plan,
     "bert": bert.plan,

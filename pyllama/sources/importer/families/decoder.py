@@ -35,12 +35,22 @@ class Sizes:
         return sizes
 
 
-def plan(architecture: str, config: Settings, sizes: Sizes, layer: list[Rule]) -> Plan:
-    """Plan a decoder. `layer` holds the rules for one layer, with names relative to it."""
+def plan(
+    architecture: str,
+    config: Settings,
+    sizes: Sizes,
+    layer: list[Rule],
+    own: Metadata | None = None,
+) -> Plan:
+    """Plan a decoder. `layer` holds the rules for one layer, with names relative to it.
+
+    `own` is the metadata that only this family has, with keys relative to the architecture.
+    """
     parts.require(config, "hidden_act", "silu", "swish")
     rope_values, rope_tensors = rope.read(config, sizes.head)
+    values = _hyperparameters(config, sizes) | rope_values | (own or {})
     return Plan(
-        metadata=parts.metadata(architecture, _hyperparameters(config, sizes) | rope_values),
+        metadata=parts.metadata(architecture, values),
         vocabulary_size=sizes.tokens,
         rules=list(_rules(config, sizes, layer)),
         computed=rope_tensors,

@@ -7,22 +7,25 @@ from typing import Any
 from numpy.typing import NDArray
 
 from pyllama.sources.importer.families import decoder
-from pyllama.sources.importer.plan import Plan
+from pyllama.sources.importer.plan import Plan, Rule
 from pyllama.sources.settings import Settings
 
 
 def plan(config: Settings) -> Plan:
     sizes = decoder.Sizes.read(config)
+    return decoder.plan("llama", config, sizes, layer(sizes))
+
+
+def layer(sizes: decoder.Sizes) -> list[Rule]:
     weights = decoder.layer_weights(sizes)
     biases = [decoder.optional_bias(rule) for rule in weights if len(rule.shape) == 2]
     interleave = partial(_interleave_halves, head=sizes.head)
-    layer = [
+    return [
         replace(rule, rearrange=interleave)
         if rule.target.startswith(("attn_q.", "attn_k."))
         else rule
         for rule in weights + biases
     ]
-    return decoder.plan("llama", config, sizes, layer)
 
 
 def _interleave_halves(rows: NDArray[Any], head: int) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from pyllama.sources.importer.families import parts
 from pyllama.sources.importer.plan import Metadata, Tensor
 from pyllama.sources.settings import Settings
 
@@ -33,6 +34,16 @@ def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
             return values, [_llama3_divisors(rope, base, head)]
         case other:
             raise rope.error(f"the RoPE scaling {other} cannot be imported")
+
+
+def require_plain_yarn(config: Settings) -> None:
+    """Refuse the options of YaRN for which the engine has values of its own."""
+    rope = _parameters(config)
+    for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
+        parts.require(rope, key, usual)
+    for key in ("attention_factor", "mscale", "mscale_all_dim"):
+        if key in rope:
+            raise rope.error(f"YaRN's {key} cannot be imported")
 
 
 def _parameters(config: Settings) -> Settings:
