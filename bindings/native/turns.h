@@ -1,5 +1,5 @@
-// ggml's threads spin while they wait for each other, so more of them than CPUs stall all. Contexts
-// therefore take turns, whenever together they would need too many.
+// A step waits for any thread that loses its CPU in the middle of a task. Contexts therefore take turns,
+// whenever together they would need more threads than there are CPUs.
 #pragma once
 
 #include "llama.h"

@@ -18,7 +18,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def count(requested: int | None, cpus: tuple[int, ...] = ()) -> int:
-    """Threads spin while they wait for each other, so one too many stalls them all."""
+    """More threads than CPUs would only take turns."""
     usable = len(cpus) or _machine.usable_cpus()
     if requested is None:
         return min(usable, _machine.busy_cpus())

@@ -40,7 +40,7 @@ bool has_float_rows(const ggml_tensor *tensor) { return tensor->type == GGML_TYP
 Kernel product(const KernelSet &set, const ggml_tensor *op) {
     const ggml_tensor *weights = op->src[0];
     if (op->op == GGML_OP_MUL_MAT && op->op_params[1] != GGML_HINT_NONE) return nullptr;
-    const bool is_plain = has_float_rows(op) && has_float_rows(op->src[1]) && weights->nb[0] == ggml_type_size(weights->type);
+    const bool is_plain = weights->ne[0] && has_float_rows(op) && has_float_rows(op->src[1]) && weights->nb[0] == ggml_type_size(weights->type);
     return is_plain ? set.product_for(weights->type) : nullptr;
 }
 
@@ -109,6 +109,9 @@ Kernel kernel_for(const ggml_tensor *op) {
         case GGML_OP_MUL_MAT_ID: return is_repacked(op->src[0]) ? nullptr : product(*set, op);
         case GGML_OP_FLASH_ATTN_EXT: return is_plain_attention(op) ? set->attention : nullptr;
         case GGML_OP_GATED_DELTA_NET: return op->src[2]->ne[0] % 16 == 0 ? set->delta_net : nullptr;
+        case GGML_OP_SSM_CONV: return has_float_rows(op->src[1]) && op->src[1]->ne[0] <= 16 && op->ne[0] % 64 == 0 ? set->convolution : nullptr;
+        case GGML_OP_RMS_NORM: return has_float_rows(op->src[0]) ? set->rms_norm : nullptr;
+        case GGML_OP_MUL: return has_float_rows(op->src[0]) && has_float_rows(op) && op->src[1]->type == GGML_TYPE_F32 && op->src[1]->ne[0] == 1 ? set->scale_rows : nullptr;
         default: return nullptr;
     }
 }

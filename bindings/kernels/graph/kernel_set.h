@@ -23,7 +23,7 @@ using Kernel = void (*)(Workshop &workshop, ggml_tensor *op);
 struct KernelSet {
     const char *name;
     Kernel (*product_for)(ggml_type weights);  // or null
-    Kernel attention, delta_net;
+    Kernel attention, delta_net, convolution, rms_norm, scale_rows;
     bool beats_repacking;  // on dense matrices. On experts, every set does
 };
 

@@ -17,6 +17,7 @@ inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const ch
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Floats load(const float *from) { return _mm256_loadu_ps(from); }
 inline Floats load_halves(const char *from) { return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(from))); }
+inline Floats splat_half(const char *from) { return _mm256_cvtph_ps(_mm_set1_epi16(read_as<int16_t>(from))); }
 inline void store(float *to, Floats x) { _mm256_storeu_ps(to, x); }
 inline Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
 inline Floats sub(Floats a, Floats b) { return _mm256_sub_ps(a, b); }

@@ -18,6 +18,7 @@ inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const ch
 inline Floats splat(float x) { return _mm512_set1_ps(x); }
 inline Floats load(const float *from) { return _mm512_loadu_ps(from); }
 inline Floats load_halves(const char *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i *>(from))); }
+inline Floats splat_half(const char *from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read_as<int16_t>(from))); }
 inline void store(float *to, Floats x) { _mm512_storeu_ps(to, x); }
 inline Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
 inline Floats sub(Floats a, Floats b) { return _mm512_sub_ps(a, b); }

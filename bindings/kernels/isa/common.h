@@ -40,8 +40,9 @@ inline T read_as(const void *bytes) {
     return value;
 }
 
-// The start of a row of a matrix, for each lane.
-using Rows = const char *const *;
+// The start of a row of a matrix, for each lane. They are too many for the registers, and but for
+// `volatile` a compiler would keep them in vector ones.
+using Rows = const char *const volatile *;
 
 }  // namespace
 }  // namespace pyllama

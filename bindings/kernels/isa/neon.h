@@ -17,6 +17,7 @@ inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<co
 inline Floats splat(float x) { return vdupq_n_f32(x); }
 inline Floats load(const float *from) { return vld1q_f32(from); }
 inline Floats load_halves(const char *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(reinterpret_cast<const uint8_t *>(from)))); }
+inline Floats splat_half(const char *from) { return vcvt_f32_f16(vreinterpret_f16_s16(vdup_n_s16(read_as<int16_t>(from)))); }
 inline void store(float *to, Floats x) { vst1q_f32(to, x); }
 inline Floats add(Floats a, Floats b) { return vaddq_f32(a, b); }
 inline Floats sub(Floats a, Floats b) { return vsubq_f32(a, b); }

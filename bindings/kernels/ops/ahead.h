@@ -1,6 +1,10 @@
-// Asks for memory before it is needed, a few lines at a time between other work: asking for much at
-// once would stall until it came. The processor's own prefetcher loses track of so many rows.
+// Asks for memory before it is needed. The processor's own prefetcher loses track of so many rows.
+//
+// Memory is fastest when it is asked for in its own order, and a few lines at a time between other work:
+// of a burst, most is dropped.
 #pragma once
+
+#include <algorithm>
 
 #include "graph/workshop.h"
 
@@ -10,28 +14,27 @@ namespace {
 // Addresses are numbers here, since they may lie past a tensor's end.
 class Ahead {
   public:
-    Ahead() = default;
-    Ahead(const char *base, size_t offset, size_t bytes, int64_t rows, size_t stride)
-        : at(reinterpret_cast<uintptr_t>(base) + offset), row_end(at + bytes), bytes(bytes), stride(stride), rows(rows) {}
+    // `width` bytes of each of `rows`.
+    Ahead(const char *base, size_t offset, size_t width, int64_t rows, size_t stride)
+        : width(width == stride ? width * rows : width), stride(stride), rows(width == stride ? rows > 0 : rows),
+          at(reinterpret_cast<uintptr_t>(base) + offset), row_end(at + this->width) {}
 
-    void fetch_line() {
-        if (!rows) return;
-        prefetch(at);
-        if ((at = (at | (kCacheLine - 1)) + 1) < row_end) return;
-        row_end += stride, at = row_end - bytes, --rows;
-    }
-
-    void fetch(int64_t lines) {
-        while (lines--) fetch_line();
+    void fetch(size_t bytes) {
+        for (size_t step; bytes && rows; bytes -= step) {
+            step = std::min(bytes, 2 * kCacheLine);
+            prefetch(at);
+            if (step > kCacheLine) prefetch(at + kCacheLine);
+            if ((at += step) >= row_end) row_end += stride, at = row_end - width, --rows;
+        }
     }
 
   private:
-    uintptr_t at = 0, row_end = 0;
-    size_t bytes = 0, stride = 0;
-    int64_t rows = 0;
+    size_t width, stride;
+    int64_t rows;
+    uintptr_t at, row_end;
 };
 
-// For memory that is all in one piece.
+// The same, for memory that is all in one piece and goes on.
 class Stream {
   public:
     Stream(const char *base, size_t offset) : at(reinterpret_cast<uintptr_t>(base) + offset) {}

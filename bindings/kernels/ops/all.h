@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
 #include "delta_net.h"
 #include "float_product.h"
 #include "formats/floats.h"
@@ -9,15 +10,16 @@
 #include "formats/small_blocks.h"
 #include "formats/tables.h"
 #include "integer_product.h"
+#include "rows.h"
 
 namespace pyllama {
 namespace {
 
 Kernel product_for(ggml_type weights) {
     switch (weights) {
-        case GGML_TYPE_F32: return float_product<F32>;
-        case GGML_TYPE_F16: return float_product<F16>;
-        case GGML_TYPE_BF16: return float_product<BF16>;
+        case GGML_TYPE_F32: return FloatProduct<F32>::compute;
+        case GGML_TYPE_F16: return FloatProduct<F16>::compute;
+        case GGML_TYPE_BF16: return FloatProduct<BF16>::compute;
         case GGML_TYPE_Q4_0: return IntegerProduct<Q4_0>::compute;
         case GGML_TYPE_Q4_1: return IntegerProduct<Q4_1>::compute;
         case GGML_TYPE_Q5_0: return IntegerProduct<Q5_0>::compute;
@@ -36,7 +38,7 @@ Kernel product_for(ggml_type weights) {
 }
 
 constexpr KernelSet kernels_named(const char *name, bool beats_repacking) {
-    return {name, product_for, Attention::compute, DeltaNet::compute, beats_repacking};
+    return {name, product_for, Attention::compute, DeltaNet::compute, convolution, rms_norm, scale_rows, beats_repacking};
 }
 
 }  // namespace

@@ -52,12 +52,12 @@ class UnitAttention {
     static int64_t padded_width(const ggml_tensor *op) { return round_up(op->ne[0], kStrip); }
 
     static size_t bytes_for(const ggml_tensor *op, int64_t rows) {
-        return sizeof(float) * (panel_floats(op) + rows * (kScoreStride + query_stride(op)));
+        return sizeof(float) * (spare_floats(op->ne[0]) + rows * (kScoreStride + query_stride(op)));
     }
 
     UnitAttention(const ggml_tensor *op, const Unit &unit, char *memory)
         : op(op), k(op->src[1]), v(op->src[2]), unit(unit), group(op->src[0]->ne[2] / k->ne[2]), head_rows(unit.tokens * group),
-          panel(reinterpret_cast<float *>(memory)), scores(panel + panel_floats(op)), queries(scores + rows() * kScoreStride) {}
+          spare(reinterpret_cast<float *>(memory)), scores(spare + spare_floats(op->ne[0])), queries(scores + rows() * kScoreStride) {}
 
     int64_t rows() const { return unit.heads * head_rows; }
 
@@ -99,45 +99,39 @@ class UnitAttention {
     };
 
     static int64_t query_stride(const ggml_tensor *op) { return round_up(op->src[0]->ne[0], 16); }
-    static int64_t panel_floats(const ggml_tensor *op) { return std::max(2 * kPanelFloats, kStrip * padded_width(op)); }
 
     float setting(Setting index) const { return read_as<float>(op->op_params + index); }
     int64_t token_of(int64_t row) const { return row % head_rows / group; }
     int64_t head_of(int64_t row) const { return (unit.first_head + row / head_rows) * group + row % group; }
 
-    // Of the unit's first head. A key that it does not see is replaced by the nearest that it does.
-    const char *address(const ggml_tensor *cache, int64_t key) const {
-        const int32_t row = unit.strand->rows[std::clamp(key, unit.first_key, unit.end_key - 1)];
-        return row_of<char>(cache, row, unit.first_head, unit.strand->slice / (op->ne[3] / cache->ne[3]));
+    const char *head_start(const ggml_tensor *cache) const {
+        return row_of<char>(cache, 0, unit.first_head, unit.strand->slice / (op->ne[3] / cache->ne[3]));
     }
+
+    // A key that the unit does not see is replaced by the nearest that it does.
+    int64_t cell_of(int64_t key) const { return unit.strand->rows[std::clamp(key, unit.first_key, unit.end_key - 1)]; }
 
     // Calls `visit(slot, head, rows, ahead)` for each head of each kStrip slots. `then` is read afterwards.
     template <class Visit>
     void for_each_strip(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_key, Visit visit) const {
         for (int64_t slot = span.first / kStrip * kStrip; slot < span.end; slot += kStrip) {
             const char *rows[kStrip];
-            for (int i = 0; i < kStrip; ++i) rows[i] = address(cache, span.start + slot + i);
+            const char *const first_cell = head_start(cache);
+            for (int i = 0; i < kStrip; ++i) rows[i] = first_cell + cell_of(span.start + slot + i) * cache->nb[1];
             const bool is_last = slot + kStrip >= span.end;
             const ggml_tensor *next = is_last ? then : cache;
-            const char *next_rows = address(next, is_last ? then_key : span.start + slot + kStrip);
-            for (int64_t head = 0; head < unit.heads; ++head) {
-                // Each head asks for its share of the next strip, as if that lay in consecutive cells.
-                const int64_t first = head * kStrip / unit.heads, end = (head + 1) * kStrip / unit.heads;
-                const size_t bytes = (unit.heads - 1) * next->nb[2] + ggml_row_size(next->type, next->ne[0]);
-                Ahead ahead(next_rows, first * next->nb[1], bytes, end - first, next->nb[1]);
-                visit(slot, head, rows, ahead);
-            }
+            const char *next_rows = head_start(next) + cell_of(is_last ? then_key : span.start + slot + kStrip) * next->nb[1];
+            // The next strip most often lies in consecutive cells.
+            Ahead ahead(next_rows, 0, unit.heads * ggml_row_size(next->type, next->ne[0]), kStrip, next->nb[1]);
+            for (int64_t head = 0; head < unit.heads; ++head) visit(slot, head, rows, ahead);
         }
     }
 
     void score(const Span &span) const {
         for_each_strip(span, k, v, span.start + span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
-            for (int64_t column = 0; column < k->ne[0]; column += kPanelDepth) {
-                const int64_t depth = std::min(k->ne[0] - column, kPanelDepth);
-                turn_keys(k->type, keys, head * k->nb[2] + ggml_row_size(k->type, column), depth, panel, panel + kPanelFloats, ahead);
-                const auto query = [&](int64_t r) { return queries + (head * head_rows + r) * query_stride(op) + column; };
-                multiply({panel, kStrip, depth}, head_rows, query, {scores + head * head_rows * kScoreStride + slot, kScoreStride, column > 0}, ahead);
-            }
+            const auto query = [&](int64_t r) { return queries + (head * head_rows + r) * query_stride(op); };
+            const Sums sums{scores + head * head_rows * kScoreStride + slot, kScoreStride, false};
+            multiply_keys({k->type, keys, head * k->nb[2], k->ne[0]}, head_rows, query, sums, spare, ahead);
         });
     }
 
@@ -170,15 +164,11 @@ class UnitAttention {
     }
 
     void mix(const Span &span, const Parts &parts) const {
-        const int64_t width = padded_width(op);
         for_each_strip(span, v, k, span.start + kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
             const int64_t first = std::max(slot, span.first), count = std::min(slot + kStrip, span.end) - first;
-            widen_rows(v->type, values + (first - slot), count, head * v->nb[2], v->ne[0], panel, width, ahead);
             const auto weights = [&](int64_t r) { return scores + (head * head_rows + r) * kScoreStride + first; };
-            for (int64_t column = 0; column < width; column += kStrip) {
-                const Sums sums{parts[head * head_rows].values() + column, parts.stride(), first > span.first};
-                multiply({panel + column, width, count}, head_rows, weights, sums, ahead);
-            }
+            const Sums sums{parts[head * head_rows].values(), parts.stride(), first > span.first};
+            multiply_values({v->type, values + (first - slot), head * v->nb[2], v->ne[0]}, count, head_rows, weights, sums, spare, ahead);
         });
     }
 
@@ -192,7 +182,7 @@ class UnitAttention {
     const ggml_tensor *const op, *const k, *const v;
     const Unit &unit;
     const int64_t group, head_rows;  // query heads, and rows, for each of the cache's heads
-    float *const panel, *const scores, *const queries;
+    float *const spare, *const scores, *const queries;
 };
 
 }  // namespace

@@ -1,84 +1,120 @@
 // The product of floats, under both float weights and attention.
 //
 // A lane is an output, whose sum takes its terms one by one and in order. So no way of cutting the work
-// changes a bit of it.
+// changes a bit of it. Many inputs pass over a panel of floats. A few meet the matrix as it is read.
 #pragma once
 
 #include <algorithm>
 
 #include "ahead.h"
+#include "formats/floats.h"
 
 namespace pyllama {
 namespace {
 
 constexpr int kStripVectors = kRegisters / 8, kStrip = kStripVectors * kLanes;
-constexpr int kPassRows = 6;
+constexpr int kPassInputs = 6, kFewInputs = 8;
 constexpr int64_t kPanelDepth = 128;  // whole blocks of any format that is turned
 constexpr int64_t kPanelFloats = kPanelDepth * kStrip;
 
-// `depth` lines of kStrip floats.
-struct Strip {
+// Lines of kStrip floats. cache_reader.h has other kinds of line.
+struct Panel {
+    static constexpr size_t kLineBytes = kCacheLine;  // to ask for, as each is used
     const float *first;
-    int64_t stride, depth;
+    int64_t stride;
+
+    void read(int64_t line, Floats *out) const {
+        unrolled<kStripVectors>([&](auto v) { out[v] = load(first + line * stride + v * kLanes); });
+    }
 };
 
-// Where the sums of a strip go: kStrip for each input.
+// Where each input's sums go.
 struct Sums {
     float *first;
     int64_t stride;
     bool are_begun;
 };
 
-template <int Count>
-PYLLAMA_KERNEL void pass_over(const Strip &strip, const float *const *inputs, const Sums &out, Ahead &given) {
+template <int Count, class Lines>
+PYLLAMA_KERNEL void pass_over(const Lines &lines, int64_t depth, const float *const *inputs, const Sums &out, Ahead &given) {
     Ahead ahead = given;
-    Floats sums[Count][kStripVectors];
+    Floats sums[Count][kStripVectors], line[kStripVectors];
     const auto for_each_sum = [&](auto visit) {
         unrolled<Count>([&](auto r) { unrolled<kStripVectors>([&](auto v) { visit(sums[r][v], out.first + r * out.stride + v * kLanes); }); });
     };
     for_each_sum([&](Floats &sum, float *at) { sum = out.are_begun ? load(at) : splat(0.0f); });
-    const float *line = strip.first;
-    for (int64_t i = 0; i < strip.depth; ++i, line += strip.stride) {
-        ahead.fetch_line();
-        unrolled<Count>([&](auto r) {
-            unrolled<kStripVectors>([&](auto v) { sums[r][v] = fma(splat(inputs[r][i]), load(line + v * kLanes), sums[r][v]); });
-        });
+    for (int64_t i = 0; i < depth; ++i) {
+        ahead.fetch(Lines::kLineBytes);
+        lines.read(i, line);
+        unrolled<Count>([&](auto r) { unrolled<kStripVectors>([&](auto v) { sums[r][v] = fma(splat(inputs[r][i]), line[v], sums[r][v]); }); });
     }
     for_each_sum([&](Floats &sum, float *at) { store(at, sum); });
     given = ahead;
 }
 
-// Adds `input(r)[i]` times line i of the strip to sums r, for each r below `count`.
-template <class Input>
-void multiply(const Strip &strip, int64_t count, Input input, Sums sums, Ahead &ahead) {
-    for (int64_t first = 0; first < count; first += kPassRows, sums.first += kPassRows * sums.stride) {
-        with_constant<kPassRows>(count - first, [&](auto rows) {
+// Adds `input(r)[i]` times line i to sums r, for each r below `count`.
+template <class Lines, class Input>
+void multiply(const Lines &lines, int64_t depth, int64_t count, Input input, Sums sums, Ahead &ahead) {
+    for (int64_t first = 0, size; first < count; first += size, sums.first += size * sums.stride) {
+        size = ceil_div(count - first, ceil_div(count - first, kPassInputs));
+        with_constant<kPassInputs>(size, [&](auto rows) {
             const float *inputs[rows];
             for (int r = 0; r < rows; ++r) inputs[r] = input(first + r);
-            pass_over<rows>(strip, inputs, sums, ahead);
+            pass_over<rows>(lines, depth, inputs, sums, ahead);
         });
     }
 }
 
 // Makes some columns of kStrip rows the lines of a panel.
 template <class Format>
-PYLLAMA_KERNEL void turn(Rows rows, size_t at, int64_t columns, float *panel, Ahead &given) {
-    Ahead ahead = given;
+PYLLAMA_KERNEL void turn(Rows rows, size_t at, int64_t columns, float *panel) {
     const size_t whole = at + columns / Format::kColumns * Format::kBytes, rest = columns % Format::kColumns * Format::kBytes / Format::kColumns;
     for (int v = 0; v < kStripVectors; ++v, rows += kLanes) {
         float *line = panel + v * kLanes;
         const auto take = [&](Floats column) { store(line, column), line += kStrip; };
-        for (size_t block = at; block < whole; block += Format::kBytes) {
-            ahead.fetch(kLanes * Format::kBytes / kCacheLine / 2);
-            Format::turn(rows, block, take);
-        }
+        for (size_t block = at; block < whole; block += Format::kBytes) Format::turn(rows, block, take);
         if (!rest) continue;
+        if constexpr (std::is_same_v<Format, F32>) {  // as a convolution's four taps are
+            if (Ints words[4]; rest == 16) {
+                read16(rows, whole, words), unrolled<4>([&](auto i) { take(as_floats(words[i])); });
+                continue;
+            }
+        }
         char padded[kLanes][Format::kBytes] = {};
         const char *copies[kLanes];
         for (int lane = 0; lane < kLanes; ++lane) copies[lane] = static_cast<char *>(std::memcpy(padded[lane], rows[lane] + whole, rest));
         Format::turn(copies, 0, take);
     }
+}
+
+template <class Format, int Count>
+PYLLAMA_KERNEL void pass_turning(Rows rows, int vectors, size_t at, int64_t columns, const float *const *inputs, const Sums &out, Ahead &given) {
+    Ahead ahead = given;
+    for (int64_t column = 0; column < columns; column += Format::kColumns, at += Format::kBytes) {
+        for (int v = 0; v < vectors; ++v) {
+            Floats sums[Count];
+            unrolled<Count>([&](auto r) { sums[r] = column ? load(out.first + r * out.stride + v * kLanes) : splat(0.0f); });
+            ahead.fetch(kLanes * Format::kBytes);
+            int64_t i = column;
+            Format::turn(rows + v * kLanes, at, [&](Floats values) {
+                unrolled<Count>([&](auto r) { sums[r] = fma(splat(inputs[r][i]), values, sums[r]); });
+                ++i;
+            });
+            unrolled<Count>([&](auto r) { store(out.first + r * out.stride + v * kLanes, sums[r]); });
+        }
+    }
     given = ahead;
+}
+
+template <class Format>
+bool needs_no_panel(int64_t inputs, int64_t columns) { return inputs <= kFewInputs && columns % Format::kColumns == 0; }
+
+// As `turn` and then `multiply`, for whole rows.
+template <class Format, class Input>
+void multiply_turning(Rows rows, int vectors, size_t at, int64_t columns, int64_t count, Input input, const Sums &sums, Ahead &ahead) {
+    const float *inputs[kFewInputs];
+    for (int64_t r = 0; r < count; ++r) inputs[r] = input(r);
+    with_constant<kFewInputs>(count, [&](auto size) { pass_turning<Format, size>(rows, vectors, at, columns, inputs, sums, ahead); });
 }
 
 }  // namespace

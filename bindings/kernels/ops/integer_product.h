@@ -50,11 +50,14 @@ struct PanelGroup {
 };
 
 template <class Group, int Tokens>
-PYLLAMA_KERNEL void pass_over(const PanelGroup<Group> *panel, int64_t groups, const Rounded<Group::kSize> *const *inputs, float *out) {
+PYLLAMA_KERNEL void pass_over(const PanelGroup<Group> *panel, int64_t groups, const Rounded<Group::kSize> *const *inputs, float *out,
+                              bool is_begun, Stream &given, size_t bytes_each) {
+    Stream ahead = given;
     Floats sums[Tokens * kPanelVectors];
-    unrolled<Tokens * kPanelVectors>([&](auto i) { sums[i] = load(out + i * kLanes); });
+    unrolled<Tokens * kPanelVectors>([&](auto i) { sums[i] = is_begun ? load(out + i * kLanes) : splat(0.0f); });
     for (int64_t g = 0; g < groups; ++g) {
         const PanelGroup<Group> &group = panel[g];
+        ahead.fetch(bytes_each);
         Ints products[Tokens][kPanelVectors];
         unrolled<Group::kWords>([&](auto i) {
             unrolled<Tokens>([&](auto t) {
@@ -72,6 +75,7 @@ PYLLAMA_KERNEL void pass_over(const PanelGroup<Group> *panel, int64_t groups, co
         });
     }
     unrolled<Tokens * kPanelVectors>([&](auto i) { store(out + i * kLanes, sums[i]); });
+    given = ahead;
 }
 
 template <class Format>
@@ -82,7 +86,8 @@ class IntegerProduct {
         groups.read(op);
         const Scratch scratch = workshop.scratch(Inputs::bytes_for(groups), sizeof(Own));
         const IntegerProduct product(groups, Inputs(workshop, scratch.shared, Format::kZero));
-        workshop.crew.run(groups.cut(kPanelRows, kPassTokens, kTileTokens, workshop.tasks_wanted()), [&](int64_t task, int thread) {
+        const int64_t row_step = groups.inputs.size() <= kFewTokens ? kLanes : kPanelRows;
+        workshop.crew.run(groups.cut(row_step, kPassTokens, kTileTokens, workshop.tasks_wanted()), [&](int64_t task, int thread) {
             const Tile tile = groups.tile(task);
             if (tile.count > kFewTokens) return product.multiply_many(tile, *reinterpret_cast<Own *>(scratch.of(thread)));
             tile.count == 1 ? product.multiply_few<1>(tile) : product.multiply_few<kFewTokens>(tile);
@@ -127,17 +132,18 @@ class IntegerProduct {
         for (int64_t row = tile.first_row; row < tile.end_row; row += kPanelRows) {
             const auto rows = groups.addresses<kPanelRows>(tile, row);
             Stream ahead(rows[0], kPanelRows * groups.row_stride);
-            std::memset(own.sums, 0, tile.count * sizeof *own.sums);
+            const size_t share = ceil_div(kPanelRows * Format::kBytes * Group::kSize / Format::kColumns, ceil_div(tile.count, kPassTokens));
             for (int64_t column = 0; column < groups.columns; column += kChunkColumns) {
                 const int64_t width = width_at(column);
-                const size_t share = ceil_div(width / Format::kColumns * Format::kBytes * kPanelRows, ceil_div(tile.count, kPassTokens));
                 for (int v = 0; v < kPanelVectors; ++v) fill(own.panel, v, rows.data() + v * kLanes, column, width);
                 for (int64_t first = 0; first < tile.count; first += kPassTokens) {
-                    ahead.fetch(share);
                     with_constant<kPassTokens>(tile.count - first, [&](auto tokens) {
                         const Input *chunks[tokens];
                         for (int t = 0; t < tokens; ++t) chunks[t] = inputs.at(tile.tokens[first + t].input, column);
-                        pass_over<Group, tokens>(own.panel, width / Group::kSize, chunks, own.sums[first]);
+                        if (column + width == groups.columns) {
+                            for (int t = 0; t < tokens; ++t) Stream(reinterpret_cast<char *>(tile.tokens[first + t].output + row), 0).fetch(sizeof *own.sums);
+                        }
+                        pass_over<Group, tokens>(own.panel, width / Group::kSize, chunks, own.sums[first], column > 0, ahead, share);
                     });
                 }
             }

@@ -52,7 +52,7 @@ class RoundedInputs {
 
     RoundedInputs(Workshop &workshop, char *memory, int zero)
         : first(reinterpret_cast<Rounded<Group::kSize> *>(memory)), count(workshop.groups.inputs.size()) {
-        const int64_t columns = workshop.groups.columns, each = ceil_div(kTaskColumns, std::max<int64_t>(columns, 1));
+        const int64_t columns = workshop.groups.columns, each = ceil_div(kTaskColumns, columns);
         workshop.crew.run(ceil_div(count, each), [&](int64_t task, int) {
             for (int64_t input = task * each; input < std::min(count, (task + 1) * each); ++input) {
                 for (int64_t column = 0; column < columns; column += kChunkColumns) {
