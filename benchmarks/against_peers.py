@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import functools
 import json
-import math
 import re
 import subprocess
 import sys
@@ -16,15 +15,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import gguf
 import jsonschema
 import numpy as np
 import peers
 import psutil
 import report
+from costs import Costs
 from harness import alternate, arguments
-from large_model import large_model
 from limits import Limits
+from shapes import large_model
 from workloads import ENCODER, PEOPLE, TEXTS
 
 import pyllama as pl
@@ -111,10 +110,9 @@ def check_embeddings(runners: dict[str, Runner]) -> None:
 
 
 def ceilings(model: Path, limits: Limits) -> dict[str, Callable[[int], float]]:
-    """The tokens a second that memory alone, or the layers' products alone, would allow."""
-    tensors = gguf.GGUFReader(model).tensors
-    size = sum(tensor.n_bytes for tensor in tensors)
-    operations = 2 * sum(math.prod(t.shape.tolist()) for t in tensors if t.name.startswith("blk."))
+    """The tokens a second that memory alone, or 8-bit products alone, would allow."""
+    costs = Costs(model)
+    size, operations = costs.bytes_a_step(1, 0), costs.product_operations(512) / 512
     return {
         "greedy": lambda _: limits.bytes_a_second() / size,
         "prompt": lambda _: limits.integer_operations_a_second() / operations,
@@ -153,7 +151,7 @@ def main() -> None:
         results |= measure(options.model, rows, options.rounds, drafting=True)
     if rows := [row for row in options.rows if row in LARGE_ROWS]:
         # Random weights repeat themselves, which would flatter drafting.
-        model = large_model(options.model, peers.folder())
+        model = large_model(options.model)
         results |= measure(model, rows, (options.rounds + 1) // 2, drafting=False)
     print(report.markdown(results))
     print(Limits().summary(options.rounds))

@@ -1,8 +1,5 @@
 /* What one thread can do: limits.py runs several at once. */
 #include <stddef.h>
-#ifdef __AVX512VNNI__
-#include <immintrin.h>
-#endif
 
 #ifdef __AVX512F__
 enum { kBytes = 64 };
@@ -41,16 +38,27 @@ double multiply_and_add(size_t rounds) {
     return 2.0 * rounds * kChains * kBytes / 4;
 }
 
-/* The 16-bit products of matmul_vnni.cpp. Without them, the peak is that of floats. */
+/* Products of bytes, by the fastest instructions that there are. Without any, the peak is that of floats. */
 double dot_products(size_t rounds) {
-#ifdef __AVX512VNNI__
-    const __m512i factor = _mm512_set1_epi32(kept);
-    __m512i sums[kChains] = {0};
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
+    const Integers factor = (Integers){0} + kept;
+    Integers sums[kChains] = {0};
     for (size_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 12
-        for (int i = 0; i < kChains; ++i) __asm__ volatile("vpdpwssd %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+        for (int i = 0; i < kChains; ++i) {
+#if defined(__AVX512VNNI__)
+            __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(factor));
+#elif defined(__AVXVNNI__)
+            __asm__ volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sums[i]) : "x"(factor));
+#elif defined(__AVX2__)
+            Integers pairs;
+            __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sums[i]), "=&v"(pairs) : "v"(factor));
+#else
+            __asm__ volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sums[i]) : "w"(factor));
+#endif
+        }
     }
-    return 2.0 * rounds * kChains * 32;
+    return 2.0 * rounds * kChains * kBytes;
 #else
     return multiply_and_add(rounds);
 #endif

@@ -45,7 +45,7 @@ class Limits:
         measures = {
             "GB/s of memory": self.bytes_a_second,
             "GFLOP/s": self.float_operations_a_second,
-            "billion 16-bit operations a second": self.integer_operations_a_second,
+            "billion 8-bit operations a second": self.integer_operations_a_second,
         }
         return ", ".join(
             f"{statistics.median(measure() for _ in range(rounds)) / 1e9:.0f} {unit}"

@@ -14,7 +14,7 @@ from unittest import mock
 import peers
 import psutil
 from harness import arguments, compare, rate
-from large_model import large_model
+from shapes import large_model
 from workloads import DOCUMENT, STORIES, THREADS
 
 import pyllama as pl
@@ -171,7 +171,7 @@ def two_models(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
 def trial(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
     """The child process that tries a file not seen before."""
     with open_llm() as llm:
-        jobs = [("model", llm.model.path), ("model", large_model(llm.model.path, peers.folder()))]
+        jobs = [("model", llm.model.path), ("model", large_model(llm.model.path))]
     for name in ("llama-bpe", "qwen2", "gemma-4"):
         jobs.append(("vocabulary", peers.UPSTREAM / f"models/ggml-vocab-{name}.gguf"))
     for job in jobs:

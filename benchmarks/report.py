@@ -46,7 +46,9 @@ def markdown(results: Results) -> str:
     for row, figures in results.items():
         if CEILING in figures:
             share = statistics.median(_ratios(figures, PLAIN, CEILING))
-            lines.append(f"{row}: {share:.0%} of a ceiling of {_spread(figures[CEILING])} tokens/s")
+            limit = "the 8-bit peak" if row.startswith("prompt") else "memory"
+            allowed = _spread(figures[CEILING])
+            lines.append(f"{row}: {share:.0%} of the {allowed} tokens/s that {limit} allows")
     return "\n".join(lines)
 
 
