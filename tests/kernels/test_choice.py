@@ -25,7 +25,7 @@ def command(*arguments):
 @pytest.mark.parametrize("name", kernels.available()[1:])
 def test_each_narrower_set_passes_the_same_tests(name, monkeypatch):
     monkeypatch.setenv("PYLLAMA_KERNELS", name)
-    assert json.loads(command("info", "--json"))["kernels"] == name
+    assert json.loads(command("doctor", "--json"))["kernels"] == name
     files = [f"test_{part}.py" for part in ("products", "attention", "delta_net", "rows")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", *files],
@@ -72,7 +72,7 @@ def test_the_switch_gives_the_engines_own_kernels_and_says_so(monkeypatch):
     assert kernels.chosen() in command("inspect", path)
     monkeypatch.setenv("PYLLAMA_STOCK_KERNELS", "1")
     assert 0 < abs(float(run_python(script, path)) - ours) < 0.02
-    for arguments in (["info"], ["inspect", path]):
+    for arguments in (["doctor"], ["inspect", path]):
         assert "llama.cpp's: PYLLAMA_STOCK_KERNELS is set" in command(*arguments)
 
 

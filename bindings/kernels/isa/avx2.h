@@ -14,6 +14,10 @@ constexpr int kLanes = 8, kRegisters = 16;
 
 inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1); }
 
+// Has it computed by now. A compiler would put off the end of a long sum, and spill all of its terms.
+inline void settle(Floats &x) { __asm__ volatile("" : "+x"(x)); }
+inline void settle(Ints &x) { __asm__("" : "+x"(x)); }
+
 inline Floats splat(float x) { return _mm256_set1_ps(x); }
 inline Floats load(const float *from) { return _mm256_loadu_ps(from); }
 inline Floats load_halves(const char *from) { return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i *>(from))); }

@@ -15,6 +15,8 @@ constexpr int kLanes = 16, kRegisters = 32;
 
 inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1); }
 
+inline void settle(Floats &x) { __asm__ volatile("" : "+v"(x)); }
+
 inline Floats splat(float x) { return _mm512_set1_ps(x); }
 inline Floats load(const float *from) { return _mm512_loadu_ps(from); }
 inline Floats load_halves(const char *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i *>(from))); }
@@ -97,6 +99,12 @@ struct Dot {
     static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm512_dpbusd_epi32(sum, codes, inputs); }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
+
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) {  // GCC would make two instructions of it
+    __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs)));
+    return sum;
+}
 
 }  // namespace
 }  // namespace pyllama

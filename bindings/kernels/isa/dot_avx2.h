@@ -21,7 +21,10 @@ struct Dot<false> {
         return _mm_cvtsi128_si32(_mm_mullo_epi16(_mm_packs_epi32(sums, sums), _mm_set1_epi16(short(-zero))));
     }
     static Ints ready(Ints codes) { return codes; }
-    static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, inputs)); }
+    static Ints step(Ints sum, Ints codes, Ints inputs) {
+        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, inputs));
+        return settle(sum), sum;
+    }
     static Floats finish(Ints sum) { return to_floats(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))); }
 };
 
@@ -32,10 +35,15 @@ struct Dot<true> {
     static Ints ready(Ints codes) { return codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) {
         const Ints pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
-        return add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+        sum = add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+        return settle(sum), sum;
     }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
+
+// A step with four inputs that no other vector of codes will meet.
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama

@@ -15,5 +15,8 @@ struct Dot {
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
+
 }  // namespace
 }  // namespace pyllama

@@ -14,6 +14,8 @@ constexpr int kLanes = 4, kRegisters = 32;
 
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const char *>(address), 0, 2); }
 
+inline void settle(Floats &x) { __asm__ volatile("" : "+w"(x)); }
+
 inline Floats splat(float x) { return vdupq_n_f32(x); }
 inline Floats load(const float *from) { return vld1q_f32(from); }
 inline Floats load_halves(const char *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(reinterpret_cast<const uint8_t *>(from)))); }
@@ -75,6 +77,9 @@ struct Dot {
     static Ints step(Ints sum, Ints codes, Ints inputs) { return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(inputs)); }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
+
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama

@@ -90,16 +90,19 @@ PYLLAMA_KERNEL void turn(Rows rows, size_t at, int64_t columns, float *panel) {
 template <class Format, int Count>
 PYLLAMA_KERNEL void pass_turning(Rows rows, int vectors, size_t at, int64_t columns, const float *const *inputs, const Sums &out, Ahead &given) {
     Ahead ahead = given;
-    for (int64_t column = 0; column < columns; column += Format::kColumns, at += Format::kBytes) {
+    // A long run of each vector's rows at a time, since rows a power of two apart evict each other from L1.
+    for (int64_t first = 0; first < columns; first += kPanelDepth) {
         for (int v = 0; v < vectors; ++v) {
             Floats sums[Count];
-            unrolled<Count>([&](auto r) { sums[r] = column ? load(out.first + r * out.stride + v * kLanes) : splat(0.0f); });
-            ahead.fetch(kLanes * Format::kBytes);
-            int64_t i = column;
-            Format::turn(rows + v * kLanes, at, [&](Floats values) {
-                unrolled<Count>([&](auto r) { sums[r] = fma(splat(inputs[r][i]), values, sums[r]); });
-                ++i;
-            });
+            unrolled<Count>([&](auto r) { sums[r] = first ? load(out.first + r * out.stride + v * kLanes) : splat(0.0f); });
+            size_t block = at + first / Format::kColumns * Format::kBytes;
+            for (int64_t column = first, end = std::min(first + kPanelDepth, columns); column < end; block += Format::kBytes) {
+                ahead.fetch(kLanes * Format::kBytes);
+                Format::turn(rows + v * kLanes, block, [&](Floats values) {
+                    unrolled<Count>([&](auto r) { sums[r] = fma(splat(inputs[r][column]), values, sums[r]), settle(sums[r]); });
+                    ++column;
+                });
+            }
             unrolled<Count>([&](auto r) { store(out.first + r * out.stride + v * kLanes, sums[r]); });
         }
     }

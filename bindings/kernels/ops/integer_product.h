@@ -19,14 +19,8 @@ template <class Group>
 inline Floats add_group(Floats sum, Ints products, Floats scale, Floats offset, const Rounded<Group::kSize> &input) {
     sum = fma(Dot<Group::kIsSigned>::finish(products), mul(scale, splat(input.scale)), sum);
     if constexpr (Group::kHasOffset) sum = fma(offset, splat(input.total), sum);
+    settle(sum);
     return sum;
-}
-
-template <class Group>
-inline Floats add_group(Floats sum, const Ints *codes, Floats scale, Floats offset, const Rounded<Group::kSize> &input) {
-    Ints products = splat(input.start);
-    unrolled<Group::kWords>([&](auto i) { products = Dot<Group::kIsSigned>::step(products, codes[i], input.word(i)); });
-    return add_group<Group>(sum, products, scale, offset, input);
 }
 
 // Calls `take` for each group of some columns, with codes that are ready for Dot.
@@ -89,8 +83,11 @@ class IntegerProduct {
         const int64_t row_step = groups.inputs.size() <= kFewTokens ? kLanes : kPanelRows;
         workshop.crew.run(groups.cut(row_step, kPassTokens, kTileTokens, workshop.tasks_wanted()), [&](int64_t task, int thread) {
             const Tile tile = groups.tile(task);
-            if (tile.count > kFewTokens) return product.multiply_many(tile, *reinterpret_cast<Own *>(scratch.of(thread)));
-            tile.count == 1 ? product.multiply_few<1>(tile) : product.multiply_few<kFewTokens>(tile);
+            if (tile.count == 1) return product.multiply_few<1>(tile);
+            if (tile.count == 2) return product.multiply_few<2>(tile);
+            if (tile.count <= 4) return product.multiply_few<4>(tile);
+            if (tile.count <= kFewTokens) return product.multiply_few<kFewTokens>(tile);
+            product.multiply_many(tile, *reinterpret_cast<Own *>(scratch.of(thread)));
         });
     }
 
@@ -106,24 +103,35 @@ class IntegerProduct {
 
     IntegerProduct(const Groups &groups, const Inputs &inputs) : groups(groups), inputs(inputs) {}
 
-    template <int Most>
+    // The tile's last token stands in for those that it lacks.
+    template <int Tokens>
     PYLLAMA_KERNEL void multiply_few(const Tile &tile) const {
-        const int64_t count = Most == 1 ? 1 : tile.count;
+        constexpr int kTogether = std::min(Tokens, kRegisters / 4);  // so that no step waits for the last
         for (int64_t row = tile.first_row; row < tile.end_row; row += kLanes) {
             const auto rows = groups.addresses<kLanes>(tile, row);
             Stream ahead(rows[0], kLanes * groups.row_stride);
-            Floats sums[Most] = {};
+            Floats sums[Tokens] = {};
             for (int64_t column = 0; column < groups.columns; column += kChunkColumns) {
-                const Input *chunks[Most];
-                for (int64_t t = 0; t < count; ++t) chunks[t] = inputs.at(tile.tokens[t].input, column);
+                const Input *chunks[Tokens];
+                unrolled<Tokens>([&](auto t) { chunks[t] = inputs.at(tile.tokens[std::min<int64_t>(t, tile.count - 1)].input, column); });
                 int64_t g = 0;
                 unpack<Format>(rows.data(), column, width_at(column), &ahead, [&](const Ints *codes, Floats scale, Floats offset) {
-                    for (int64_t t = 0; t < count; ++t) sums[t] = add_group<Group>(sums[t], codes, scale, offset, chunks[t][g]);
+                    for (int first = 0; first < Tokens; first += kTogether) {
+                        Ints products[kTogether];
+                        unrolled<kTogether>([&](auto t) { products[t] = splat(chunks[first + t][g].start); });
+                        unrolled<Group::kWords * kTogether>([&](auto n) {
+                            constexpr int i = n / kTogether, t = n % kTogether;
+                            products[t] = step_once<Group::kIsSigned>(products[t], codes[i], chunks[first + t][g].codes + 4 * i);
+                        });
+                        unrolled<kTogether>([&](auto t) {
+                            sums[first + t] = add_group<Group>(sums[first + t], products[t], scale, offset, chunks[first + t][g]);
+                        });
+                    }
                     ++g;
                 });
             }
-            float out[Most][kLanes];
-            for (int64_t t = 0; t < count; ++t) store(out[t], sums[t]);
+            float out[Tokens][kLanes];
+            unrolled<Tokens>([&](auto t) { store(out[t], sums[t]); });
             tile.write(row, out);
         }
     }
