@@ -40,6 +40,7 @@ ARCHITECTURES: dict[str, Callable[[Model], None]] = {
     "arcee": attending.arcee,
     "dots1": attending.dots1,
     "glm4moe": attending.glm4moe,
+    "deepseek2": attending.deepseek2,
     "gpt-oss": attending.gpt_oss,
     "smallthinker": attending.smallthinker,
     "mamba": recurrent.mamba,

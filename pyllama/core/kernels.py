@@ -75,9 +75,12 @@ def _work(header: Header, params: Pointer) -> Iterator[tuple[str, str | None]]:
         )
         if name.endswith(".weight") and tensor.shape[1] > 1 and not is_table:
             yield _product(tensor.type, is_mixture="_exps" in name)
-    if any(".attn_output." in name or ".attn_o." in name for name in header.tensors):
+    if any(".attn_o" in name for name in header.tensors):
         is_off = params.flash_attn_type == lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        is_off |= header.architecture == "grok"  # the engine insists
         yield "attention", "flash attention is off" if is_off else None
+    if header.count("attention.indexer.top_k"):
+        yield "choosing keys", "ours have no indexer for sparse attention"
     if any(".ssm_beta." in name or ".ssm_ba." in name for name in header.tensors):
         size = header.count("ssm.state_size")
         yield "delta net", f"its heads are {size} wide" if size % _DELTA_NET_STEP else None

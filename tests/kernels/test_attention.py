@@ -138,3 +138,20 @@ def test_scores_far_apart_overflow_nothing():
     case.q *= 1e6
     best = (case.q @ case.k.astype("f2").repeat(2, 0).swapaxes(1, 2)).argmax(-1)[:, 0]
     assert np.array_equal(case.computed()[0], case.v.astype("f2").repeat(2, 0)[range(4), best])
+
+
+def test_a_mask_with_holes_gives_the_same_bits_in_any_batch():
+    case = Case(tokens=8)
+    for token in range(8):
+        case.mask[token, 100 : 101 + token] = -np.inf
+    for token, found in enumerate(case.computed()):
+        assert same_bits(case.computed(slice(token, token + 1))[0], found)
+
+
+@pytest.mark.parametrize("width", [40, 128])
+def test_an_infinite_value_spoils_no_token_that_comes_before_it(width):
+    case = Case(tokens=8, value_width=width)
+    clean = case.computed(threads=1)
+    case.v[:, -1, 3] = np.inf
+    assert same_bits(case.computed(threads=1)[:-1], clean[:-1])
+    assert not np.isfinite(case.computed(threads=1)[-1, :, 3]).any()

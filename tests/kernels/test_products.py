@@ -115,3 +115,13 @@ def test_zeros_and_tiny_inputs_stay_finite(kind):
     found = multiply(stored, kind, np.float32([[0], [1e-42], [-1e-35]]).repeat(256, 1))
     assert not found[0].any()
     assert abs(found).max() < 1e-25
+
+
+def test_a_type_left_to_ggml_gets_a_thread_for_each_of_its_parts():
+    """They wait for each other, so one that nobody took would hang this."""
+    rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType.TQ2_0
+    stored = gguf.quantize(rng.normal(size=(128, 256)).astype("f4"), kind)
+    inputs = rng.normal(size=(2, 256)).astype("f4")
+    alone = multiply(stored, kind, inputs)
+    for threads in [2, 3, 5] * 10:
+        assert same_bits(multiply(stored, kind, inputs, threads=threads), alone)

@@ -16,8 +16,10 @@ from pyllama import _machine
 
 pytestmark = needs_kernels
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct:Q4_K_M"
-# Each kind of memory, with and without experts, and the delta net.
+# Each kind of memory, with and without experts, the delta net and latent attention.
 TINY = ["llama", "gemma2", "gpt-oss", "dots1", "mamba", "rwkv7", "granitehybrid", "qwen35"]
+# Most are F32, since rounding to 8 bits hides most changes of a last bit.
+TINY += ["deepseek2", "dots1:Q4_0"]
 REAL = {"smollm2": f"{SMOLLM}:Q8_0", "granite": GRANITE}
 SIZES = {"n_ctx": 1024, "parallel": 4}
 PROMPT = random_tokens(530)  # three chunks of keys, and two micro-batches
@@ -32,9 +34,9 @@ def subject(request):
 def opened(name):
     if name in REAL:
         return pl.Model(REAL[name])
-    path = new_path(f"{name}-Q4_0.gguf")
-    pl.quantize(tiny_model(name), path, "Q4_0")
-    return pl.Model(path)
+    architecture, _, kind = name.partition(":")
+    path = tiny_model(architecture)
+    return pl.Model(pl.quantize(path, new_path(f"{kind}.gguf"), kind) if kind else path)
 
 
 class Witness:
@@ -118,8 +120,10 @@ def test_on_any_number_of_threads(subject, threads, monkeypatch):
         assert ask(llm)[0] == cold(subject)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt-oss", "qwen35"])
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+@pytest.mark.parametrize(
+    ("name", "cache_type"),
+    [*itertools.product(["llama", "gpt-oss", "qwen35"], ["f16", "q8_0"]), ("deepseek2", "f16")],
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_in_a_pool_whose_cells_are_out_of_order(name, cache_type, seed):
     """Neighbours come and go, so later tokens take earlier cells."""
@@ -139,3 +143,17 @@ def test_in_a_pool_whose_cells_are_out_of_order(name, cache_type, seed):
             batch.add(PROMPT[start:end], 1)
             context.decode(batch)
             assert context.logits().tobytes() == alone[end - 1]
+
+
+def test_a_window_that_passes_over_removed_positions():
+    def last_logits(*ends):
+        with pl.Context(opened("gemma2"), n_ctx=512, swa_full=True) as context:
+            for start, end in itertools.pairwise((0, 220, *ends)):
+                batch = pl.Batch(context)
+                batch.add(PROMPT[start:end])
+                context.decode(batch)
+                if not start:
+                    context.memory.remove(0, 200, 205)
+            return context.logits().tobytes()
+
+    assert last_logits(270) == last_logits(269, 270)

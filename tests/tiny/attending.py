@@ -100,6 +100,27 @@ def glm4moe(model: Model) -> None:
     dots1(model, feed_forward_norm="post_attention_norm")
 
 
+def deepseek2(model: Model) -> None:
+    """Latent attention: the cache holds one short row for all heads, which is both key and value."""
+    latent, turned = 32, 16
+    model.set("", leading_dense_block_count=2, expert_feed_forward_length=N_FF)
+    model.set("", expert_count=layers.N_EXPERTS, expert_used_count=2, expert_shared_count=1)
+    model.set("rope.", dimension_count=turned)
+    model.set("attention.", head_count_kv=1, q_lora_rank=0, kv_lora_rank=latent)
+    model.set("attention.", key_length=latent + turned, value_length=latent)
+    model.set("attention.", key_length_mla=HEAD_SIZE, value_length_mla=HEAD_SIZE)
+    for layer in model.layers(2):
+        model.norm(f"{layer}.attn_norm")
+        model.norm(f"{layer}.attn_kv_a_norm", latent)
+        model.linear(f"{layer}.attn_q", N_EMBD, N_EMBD)
+        model.linear(f"{layer}.attn_kv_a_mqa", N_EMBD, latent + turned)
+        model.random(f"{layer}.attn_k_b.weight", N_HEAD, latent, HEAD_SIZE - turned, std=0.2)
+        model.random(f"{layer}.attn_v_b.weight", N_HEAD, HEAD_SIZE, latent, std=0.2)
+        model.linear(f"{layer}.attn_output", N_EMBD, N_EMBD)
+        layers.gated_feed_forward(model, layer)
+    layers.output(model)
+
+
 def gpt_oss(model: Model) -> None:
     model.set("attention.", sliding_window=WINDOW)
     for layer in model.layers(4):

@@ -32,8 +32,6 @@ bool is_open(uint64_t share) { return uint32_t(share) < share >> 32; }
 
 }  // namespace
 
-bool Crew::Seat::has_tasks() const { return is_open(share); }
-
 template <class Ready>
 void Crew::Seat::sleep_until(Ready ready) {
     std::unique_lock lock(mutex);
@@ -73,7 +71,7 @@ void Crew::deal(int64_t tasks, const void *work, Call call) {
         const uint64_t first = tasks * thread / takers, end = tasks * (thread + 1) / takers;
         seats[thread].share.store(end << 32 | first, std::memory_order_release);
     }
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    summons = ((summons >> 32) + 1) << 32 | takers;
     for (int thread = 1; thread < takers; ++thread) seats[thread].wake();
 
     take_tasks(0);
@@ -86,7 +84,13 @@ void Crew::take_tasks(int thread) {
     int64_t done = 0;
     for (int i = 0, count = working; i < count; ++i) {
         Seat &seat = seats[(thread + i) % count];
-        for (uint64_t share; seat.has_tasks() && is_open(share = seat.share++); ++done) job_call(job, uint32_t(share), thread);
+        // Taking waits for the thread's writes to land, so it takes a third of what is left.
+        for (uint64_t share = seat.share; is_open(share);) {
+            const uint32_t first = uint32_t(share), taken = std::max<uint32_t>((uint32_t(share >> 32) - first) / 3, 1);
+            if (!seat.share.compare_exchange_weak(share, share + taken)) continue;
+            for (uint32_t task = first; task < first + taken; ++task) job_call(job, task, thread);
+            done += taken, share = seat.share;
+        }
     }
     if (done && (unfinished -= done) == 0 && thread) seats[0].wake();
 }
@@ -95,12 +99,17 @@ void Crew::help(int thread) {
     stock_place_thread(&params, thread);
     stock_enter_numa_node(thread);
     Seat &seat = seats[thread];
-    const auto is_called = [&] { return seat.has_tasks() || is_closing; };
+    uint64_t answered = 0;
+    const auto is_called = [&] {
+        const uint64_t latest = summons;
+        return (latest != answered && thread < int32_t(latest)) || is_closing;
+    };
     const auto has_news = [&] { return is_called() || is_resting; };
     while (!is_closing) {
         // Between tasks is the time to give way to another program: nobody waits for this thread.
         if (!poll(kHelperSpins, has_news, stock_relax) && params.poll) poll(kHelperPolls, has_news, std::this_thread::yield);
         if (!is_called()) seat.sleep_until(is_called);
+        answered = summons;
         take_tasks(thread);
     }
 }

@@ -50,7 +50,6 @@ class Crew {
         std::mutex mutex;
         std::condition_variable bell;
 
-        bool has_tasks() const;
         template <class Ready>
         void sleep_until(Ready ready);
         void wake();
@@ -66,9 +65,12 @@ class Crew {
     std::atomic<int> working{1};
     std::atomic<bool> is_resting{true}, is_closing{false};
 
-    alignas(128) const void *job = nullptr;
+    // The job's number in the high half, and how many threads it calls in the low. Each of those looks for
+    // tasks at least once, even if its own were taken: ggml's parts may wait for each other.
+    alignas(128) std::atomic<uint64_t> summons{0};
+    const void *job = nullptr;
     Call job_call = nullptr;
-    std::atomic<int64_t> unfinished{0};
+    alignas(128) std::atomic<int64_t> unfinished{0};
 };
 
 }  // namespace pyllama

@@ -13,16 +13,17 @@ namespace {
 class Columns {
   public:
     Columns(const ggml_tensor *op, int64_t slice) : count(op->src[5] ? op->src[5]->ne[0] : op->src[1]->ne[1]) {
-        if (const ggml_tensor *lists = op->src[5]) {
-            rows = static_cast<const int32_t *>(lists->data) + slice * count;
-            cells = static_cast<const llama_kv_cells *>(lists->extra);  // see engine/cell_positions.h
-        }
+        if (op->src[5]) rows = static_cast<const int32_t *>(op->src[5]->data) + slice * count;
+        // See engine/cell_positions.h.
+        if (const ggml_tensor *input = rows ? op->src[5] : op->src[3]) cells = static_cast<const llama_kv_cells *>(input->extra);
     }
 
     int32_t row(int32_t column) const { return rows ? rows[column] : column; }
 
     // With no cache to ask, a strand's keys are taken to be a whole sequence.
     int64_t position(int32_t column) const { return cells ? cells->pos_get(row(column)) : 0; }
+
+    bool has_positions() const { return cells; }
 
     bool is_before(int32_t a, int32_t b) const {
         if (!cells) return a < b;
@@ -60,19 +61,8 @@ class Reader {
 
     Sight read(int64_t token, const uint16_t *mask) {
         if (!token || !continues(mask)) start(token, mask);
-        Strand &strand = strands.back();
-        strand.end_token = token + 1;
-        if (strand.columns.empty() && !fresh.empty()) strand.origin = columns.position(fresh[0]);
-        for (const int32_t column : fresh) {
-            index_of[column] = int32_t(strand.columns.size());
-            strand.columns.push_back(column), strand.rows.push_back(columns.row(column));
-        }
-        if (!seen) return {0, 0, true};
-        sight.end = std::max(sight.end, fresh.empty() ? 0 : int32_t(strand.columns.size()));
-        while (mask[strand.columns[sight.first]] == kHidden) ++sight.first;
-        while (mask[strand.columns[sight.end - 1]] == kHidden) --sight.end;
-        sight.is_plain = !biased && seen == sight.end - sight.first;
-        return sight;
+        strands.back().end_token = token + 1;
+        return seen ? Sight{sight.first, sight.end, !biased} : Sight{0, 0, true};
     }
 
   private:
@@ -80,16 +70,35 @@ class Reader {
         if (token) {
             for (const int32_t column : strands.back().columns) index_of[column] = -1;
         }
-        strands.push_back({slice, token, token, 0, {}, {}});
         previous = nothing.data(), seen = biased = 0, sight = {0, 0, true};
         follow(mask);
+        strands.push_back({slice, token, token, seen ? columns.position(fresh[0]) : 0, {}, {}});
+        append_fresh();
     }
 
-    // Another sequence's token sees none of the strand's keys, or others at the same positions.
+    // Whether each key that the token sees has the slot in this strand that it would have in one of its own.
     bool continues(const uint16_t *mask) {
         follow(mask);
-        if (seen == int64_t(fresh.size())) return false;
-        return fresh.empty() || columns.is_before(strands.back().columns.back(), fresh[0]);
+        const Strand &strand = strands.back();
+        const int64_t kept = seen - int64_t(fresh.size());
+        if (!kept) return false;
+        while (mask[strand.columns[sight.first]] == kHidden) ++sight.first;
+        while (mask[strand.columns[sight.end - 1]] == kHidden) --sight.end;
+        if (kept != sight.end - sight.first) return false;
+        if (columns.has_positions() && columns.position(strand.columns[sight.first]) != strand.origin + sight.first) return false;
+        if (fresh.empty()) return true;
+        if (sight.end != int64_t(strand.columns.size()) || !columns.is_before(strand.columns.back(), fresh[0])) return false;
+        append_fresh();
+        return true;
+    }
+
+    void append_fresh() {
+        Strand &strand = strands.back();
+        for (const int32_t column : fresh) {
+            index_of[column] = int32_t(strand.columns.size());
+            strand.columns.push_back(column), strand.rows.push_back(columns.row(column));
+        }
+        sight.end = int32_t(strand.columns.size());
     }
 
     void follow(const uint16_t *mask) {

@@ -18,10 +18,10 @@ struct Strand {
     std::vector<int32_t> rows, columns;  // of each key: in the cache, and in the mask
 };
 
-// The part of its strand's keys that a token sees.
+// The run of its strand's keys that a token sees.
 struct Sight {
     int32_t first, end;
-    bool is_plain;  // it sees all of those, with no bias
+    bool is_plain;  // the mask adds nothing to their scores
 };
 
 struct Strands {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "crew.h"
 #include "groups.h"
@@ -46,8 +47,10 @@ class Workshop {
 
     int64_t tasks_wanted() const { return crew.threads() > 1 ? kTasksEach * crew.threads() : 1; }
 
+    // Layers share a mask that is an input. Each has its own of any other kind, which is not kept.
     const Strands &strands_for(const ggml_tensor *op) {
-        const ggml_tensor *mask = op->src[3] ? op->src[3] : op;
+        const ggml_tensor *mask = op->src[3];
+        if (!mask || mask->op != GGML_OP_NONE) return passing_strands.emplace(op);
         return strands.try_emplace({mask, op->src[5]}, op).first->second;
     }
 
@@ -61,6 +64,7 @@ class Workshop {
         char bytes[kCacheLine];
     };
 
+    std::optional<Strands> passing_strands;
     std::unique_ptr<Line[]> memory;
     size_t capacity = 0;
 };

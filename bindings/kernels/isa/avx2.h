@@ -12,7 +12,7 @@ using Floats = __m256;
 using Ints = __m256i;  // of 32 bits, or of four codes
 constexpr int kLanes = 8, kRegisters = 16;
 
-inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1); }
+inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0); }
 
 // Has it computed by now. A compiler would put off the end of a long sum, and spill all of its terms.
 inline void settle(Floats &x) { __asm__ volatile("" : "+x"(x)); }

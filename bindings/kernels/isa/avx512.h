@@ -13,7 +13,7 @@ using Floats = __m512;
 using Ints = __m512i;
 constexpr int kLanes = 16, kRegisters = 32;
 
-inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T1); }
+inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0); }
 
 inline void settle(Floats &x) { __asm__ volatile("" : "+v"(x)); }
 

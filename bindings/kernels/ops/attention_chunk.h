@@ -76,6 +76,7 @@ class UnitAttention {
         score(span);
         for (int64_t row = 0; row < rows(); ++row) weigh(span, row, parts[row]);
         mix(span, parts);
+        for (int64_t row = 0; row < rows(); ++row) spare_from_unseen(span, row, parts[row]);
     }
 
     void write(int64_t row, Part &part) const {
@@ -148,10 +149,7 @@ class UnitAttention {
         if (!sight.is_plain) {
             const uint16_t *mask = mask_row(op->src[3], unit.strand->slice, unit.first_token + token);
             const float slope = slope_of(head_of(row)) * kLog2E;
-            for (int64_t i = first; i < end; ++i) {
-                const uint16_t bias = mask[unit.strand->columns[span.start + i]];
-                line[i] = bias == kHidden ? -INFINITY : line[i] + slope * ggml_fp16_to_fp32(bias);
-            }
+            for (int64_t i = first; i < end; ++i) line[i] += slope * ggml_fp16_to_fp32(mask[unit.strand->columns[span.start + i]]);
         }
         Floats largest = splat(-FLT_MAX), weight = splat(0.0f);
         for (int64_t i = from; i < to; i += kLanes) largest = max(load(line + i), largest);
@@ -170,6 +168,22 @@ class UnitAttention {
             const Sums sums{parts[head * head_rows].values(), parts.stride(), first > span.first};
             multiply_values({v->type, values + (first - slot), head * v->nb[2], v->ne[0]}, count, head_rows, weights, sums, spare, ahead);
         });
+    }
+
+    // A weight of 0 does not hide a value that is not finite, so such a sum is made again from what the row sees.
+    void spare_from_unseen(const Span &span, int64_t row, Part &part) const {
+        const Sight &sight = unit.sights[token_of(row)];
+        const int64_t first = std::max(sight.first - span.start, span.first), end = std::min(sight.end - span.start, span.end);
+        if (first == span.first && end == span.end) return;
+        Floats zeros = splat(0.0f);
+        for (int64_t i = 0; i < v->ne[0]; i += kLanes) zeros = fma(load(part.values() + i), splat(0.0f), zeros);
+        if (sum_of(zeros) == 0) return;
+        for (int64_t slot = first; slot < end; ++slot) {
+            const char *value = head_start(v) + cell_of(span.start + slot) * v->nb[1];
+            const auto weight = [&](int64_t) { return scores + row * kScoreStride + slot; };
+            Ahead nothing(value, 0, 0, 0, 0);
+            multiply_values({v->type, &value, row / head_rows * v->nb[2], v->ne[0]}, 1, 1, weight, {part.values(), 0, slot > first}, spare, nothing);
+        }
     }
 
     // ALiBi's.
