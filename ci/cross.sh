@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-compiles a wheel for Linux aarch64, and runs the ABI tests and tiny models under qemu-user.
+# Cross-compiles a wheel for Linux aarch64, and runs the ABI tests, our kernels and tiny models under qemu-user.
 # It needs micromamba, and Debian's g++-aarch64-linux-gnu and qemu-user.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,7 +14,8 @@ micromamba create --yes --quiet --prefix "$target" --platform linux-aarch64 --no
   --override-channels --channel conda-forge "python=$version"
 
 export CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++
-flags="-O1 -DNDEBUG"  # for a shorter compile; leave out these and the build type for a wheel to use
+# -O1 is for a shorter compile: leave out that and the build type for a wheel to use.
+flags="-O1 -DNDEBUG -march=armv8.2-a+dotprod"
 PATH=$host:$PATH CFLAGS=$flags CXXFLAGS=$flags _PYTHON_HOST_PLATFORM=linux-aarch64 \
   SETUPTOOLS_EXT_SUFFIX=.cpython-${version/./}-aarch64-linux-gnu.so \
   pip wheel --verbose --no-deps --no-build-isolation --wheel-dir "$scratch" . -C cmake.build-type=None \
@@ -39,6 +40,8 @@ for program in "$target/bin/python$version" "$site/pyllama/capi/lib/pyllama-chil
 done
 
 # Not `python -m pytest`, which would import the checkout's unbuilt package.
-"$target/bin/python" "$site/bin/pytest" tests/abi \
+"$target/bin/python" "$site/bin/pyllama" doctor | grep "CPU kernels *neon"
+"$target/bin/python" "$site/bin/pytest" tests/abi tests/kernels/test_{products,attention,delta_net,rows}.py \
+  "tests/kernels/test_same_bits.py::test_in_traffic[dots1]" \
   tests/core/test_core_context.py::test_interleaved_sequences_each_get_their_own_rows \
   tests/scheduling/test_sharing.py::test_two_streams_read_in_turn

@@ -155,3 +155,35 @@ def test_an_infinite_value_spoils_no_token_that_comes_before_it(width):
     case.v[:, -1, 3] = np.inf
     assert same_bits(case.computed(threads=1)[:-1], clean[:-1])
     assert not np.isfinite(case.computed(threads=1)[-1, :, 3]).any()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_slices_that_share_their_first_cells_get_the_bits_that_each_gets_alone(seed):
+    rng = np.random.default_rng(seed)
+    slices, tokens, shared = (
+        int(rng.integers(2, 60)),
+        int(rng.integers(1, 4)),
+        int(rng.integers(200, 900)),
+    )
+    q = rng.normal(size=(slices, 4, tokens, 64)).astype("f4")
+    k, v = rng.normal(size=(2, 2, 2000, 64)).astype("f2")
+    lists, masks = (
+        np.full((slices, 1400), -1, "i4"),
+        np.full((slices, 1, tokens, 1400), -np.inf, "f2"),
+    )
+    for cells, mask in zip(lists, masks, strict=True):
+        common, own = shared - rng.choice([0, 0, 0, 100]), rng.integers(tokens, 400)
+        cells[: common + own] = [*range(common), *rng.permutation(1000)[:own] + 1000]
+        for token in range(tokens):
+            seen = common + own - tokens + token + 1
+            mask[0, token, :seen] = -rng.random(seen) * (seed % 3 == 0)
+
+    def computed(part, threads):
+        with Graph() as graph:
+            tensors = map(graph.tensor, (q[part], k, v, masks[part], lists[part]))
+            return graph.compute(
+                graph.op("flash_attn_ext_rows", *tensors, 0.125, 0.0, 0.0), threads
+            )
+
+    alone = np.concatenate([computed(slice(i, i + 1), 1) for i in range(slices)])
+    assert same_bits(computed(slice(None), 1 + seed % 4), alone)

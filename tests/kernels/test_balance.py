@@ -1,4 +1,4 @@
-"""Work divides evenly among 64 threads. No machine is needed that has so many: tasks are only counted."""
+"""Work divides evenly among 64 threads. Tasks are only counted, so any machine will do."""
 
 import ctypes
 import heapq

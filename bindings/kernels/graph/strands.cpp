@@ -60,17 +60,17 @@ class Reader {
         : columns(op, slice), slice(slice), strands(strands), nothing(columns.count, kHidden), index_of(columns.count, -1) {}
 
     Sight read(int64_t token, const uint16_t *mask) {
-        if (!token || !continues(mask)) start(token, mask);
+        if (!previous || !continues(mask)) start(token, mask);
         strands.back().end_token = token + 1;
-        return seen ? Sight{sight.first, sight.end, !biased} : Sight{0, 0, true};
+        return {int32_t(strands.size()) - 1, sight.first, sight.end, !biased};
     }
 
   private:
     void start(int64_t token, const uint16_t *mask) {
-        if (token) {
+        if (previous) {
             for (const int32_t column : strands.back().columns) index_of[column] = -1;
         }
-        previous = nothing.data(), seen = biased = 0, sight = {0, 0, true};
+        previous = nothing.data(), seen = biased = 0, sight = {};
         follow(mask);
         strands.push_back({slice, token, token, seen ? columns.position(fresh[0]) : 0, {}, {}});
         append_fresh();
@@ -136,8 +136,14 @@ Strands::Strands(const ggml_tensor *op) {
     for (int64_t slice = 0; slice < queries->ne[3]; ++slice) {
         Reader reader(op, slice, all);
         for (int64_t token = 0; token < queries->ne[1]; ++token) {
-            sights.push_back(reader.read(token, mask ? mask_row(mask, slice, token) : open.data()));
+            sights.push_back(reader.read(int64_t(sights.size()), mask ? mask_row(mask, slice, token) : open.data()));
         }
+    }
+    const bool has_one_cache = op->src[1]->ne[3] == 1 && op->src[2]->ne[3] == 1;
+    for (size_t i = 1; i < all.size() && has_one_cache; ++i) {
+        const std::vector<int32_t> &before = all[i - 1].rows, &rows = all[i].rows;
+        if (all[i].origin != all[i - 1].origin) continue;
+        all[i].shared_keys = std::mismatch(rows.begin(), rows.end(), before.begin(), before.end()).first - rows.begin();
     }
 }
 

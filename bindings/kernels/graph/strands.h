@@ -13,13 +13,16 @@ namespace pyllama {
 
 // Consecutive tokens of one sequence, and every key that any of them sees.
 struct Strand {
-    int64_t slice, first_token, end_token;
+    int64_t slice;
+    int64_t first_token, end_token;  // counted through all the slices
     int64_t origin;  // the position of the first key
     std::vector<int32_t> rows, columns;  // of each key: in the cache, and in the mask
+    int64_t shared_keys = 0;  // the first so many are also those of the strand before
 };
 
 // The run of its strand's keys that a token sees.
 struct Sight {
+    int32_t strand;
     int32_t first, end;
     bool is_plain;  // the mask adds nothing to their scores
 };
@@ -29,7 +32,7 @@ struct Strands {
     explicit Strands(const ggml_tensor *op);
 
     std::vector<Strand> all;
-    std::vector<Sight> sights;  // by slice, and then token
+    std::vector<Sight> sights;  // of each token
 };
 
 constexpr uint16_t kHidden = 0xfc00;  // -inf, as a mask holds it

@@ -1,4 +1,4 @@
-// Attention, cut into units: some tokens of a strand, and the query heads of some of the cache's heads.
+// Attention, cut into units: some consecutive tokens, and the query heads of some of the cache's heads.
 #pragma once
 
 #include <vector>
@@ -11,14 +11,16 @@ namespace pyllama {
 // whatever the batch, the window and the number of threads.
 constexpr int64_t kChunkKeys = 256;
 
+// The tokens of one strand, or of several that begin with the same cells, which are then read once.
 struct Unit {
-    const Strand *strand;
+    const Strand *strands;
+    int64_t strand_count, shared_keys;
     const Sight *sights;  // of its tokens
     int64_t first_token, tokens, first_head, heads;
-    int64_t first_key, end_key;  // in the strand: all that its tokens see
+    int64_t first_key, end_key;  // in the strands: all that its tokens see
 
-    int64_t first_chunk() const { return (strand->origin + first_key) / kChunkKeys; }
-    int64_t chunks() const { return end_key > first_key ? (strand->origin + end_key - 1) / kChunkKeys + 1 - first_chunk() : 0; }
+    int64_t first_chunk() const { return (strands->origin + first_key) / kChunkKeys; }
+    int64_t chunks() const { return end_key > first_key ? (strands->origin + end_key - 1) / kChunkKeys + 1 - first_chunk() : 0; }
     int64_t cost() const { return tokens * heads * (end_key - first_key); }
 };
 

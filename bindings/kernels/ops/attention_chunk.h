@@ -1,50 +1,13 @@
-// What one unit's rows take from one chunk of keys, and how such parts are folded together.
+// What one unit's rows take from one chunk of keys.
 #pragma once
 
-#include <cfloat>
 #include <cmath>
 
+#include "attention_parts.h"
 #include "cache_reader.h"
-#include "exponential.h"
 
 namespace pyllama {
 namespace {
-
-// A row's attention to some keys, not yet normalized: this, and then a weighted sum of their values.
-// Scores are in powers of two.
-struct alignas(kCacheLine) Part {
-    float largest, weight;  // of the scores, and the sum of 2^(score - largest)
-
-    float *values() { return reinterpret_cast<float *>(this + 1); }
-};
-
-class Parts {
-  public:
-    Parts(char *memory, int64_t width) : memory(memory), width(width) {}
-
-    static size_t bytes_each(int64_t width) { return sizeof(Part) + width * sizeof(float); }
-    int64_t stride() const { return bytes_each(width) / sizeof(float); }
-    Part &operator[](int64_t row) const { return *reinterpret_cast<Part *>(memory + row * bytes_each(width)); }
-
-    void clear(int64_t row) const {
-        (*this)[row] = {-FLT_MAX, 0};
-        std::fill_n((*this)[row].values(), width, 0.0f);
-    }
-
-    void fold(int64_t row, Part &next) const {
-        if (next.weight == 0) return;  // so that a chunk which the row does not see changes nothing
-        Part &part = (*this)[row];
-        const float largest = std::max(part.largest, next.largest), old = exp2(part.largest - largest), fresh = exp2(next.largest - largest);
-        part = {largest, part.weight * old + next.weight * fresh};
-        for (int64_t i = 0; i < width; i += kLanes) {
-            store(part.values() + i, fma(load(next.values() + i), splat(fresh), mul(load(part.values() + i), splat(old))));
-        }
-    }
-
-  private:
-    char *const memory;
-    const int64_t width;
-};
 
 // One thread's work on one unit. Its rows lie by the cache's head, then by token, then by query head.
 class UnitAttention {
@@ -65,18 +28,17 @@ class UnitAttention {
         const ggml_tensor *q = op->src[0];
         const float scale = setting(kScale) * kLog2E * (setting(kSoftcap) ? 2 / setting(kSoftcap) : 1);
         for (int64_t row = 0; row < rows(); ++row) {
-            const float *query = row_of<float>(q, unit.first_token + token_of(row), head_of(row), unit.strand->slice);
+            const float *query = row_of<float>(q, token_of(row), head_of(row), slice_of(row));
             std::transform(query, query + q->ne[0], queries + row * query_stride(op), [&](float x) { return x * scale; });
         }
     }
 
     void attend(int64_t chunk, const Parts &parts) const {
-        const int64_t start = chunk * kChunkKeys - unit.strand->origin;
-        const Span span{start, std::max<int64_t>(unit.first_key - start, 0), std::min(unit.end_key - start, kChunkKeys)};
-        score(span);
-        for (int64_t row = 0; row < rows(); ++row) weigh(span, row, parts[row]);
-        mix(span, parts);
-        for (int64_t row = 0; row < rows(); ++row) spare_from_unseen(span, row, parts[row]);
+        const int64_t start = chunk * kChunkKeys - unit.strands->origin;
+        if (start + kChunkKeys <= unit.shared_keys) return attend(span_of(*unit.strands, start, 0, unit.tokens), parts);
+        for (const Strand *strand = unit.strands; strand < unit.strands + unit.strand_count; ++strand) {
+            attend(span_of(*strand, start, strand->first_token - unit.first_token, strand->end_token - strand->first_token), parts);
+        }
     }
 
     void write(int64_t row, Part &part) const {
@@ -86,7 +48,7 @@ class UnitAttention {
             scale = exp2(part.largest - largest), weight = weight * scale + exp2(sink - largest);
         }
         scale = weight == 0 ? 0 : scale / weight;
-        float *out = row_of<float>(op, head_of(row), unit.first_token + token_of(row), unit.strand->slice);
+        float *out = row_of<float>(op, head_of(row), token_of(row), slice_of(row));
         std::transform(part.values(), part.values() + op->ne[0], out, [&](float x) { return x * scale; });
     }
 
@@ -94,62 +56,84 @@ class UnitAttention {
     enum Setting { kScale, kMaxBias, kSoftcap };
     static constexpr int64_t kScoreStride = kChunkKeys + 16;  // so that rows fall in different sets of L1
 
-    // The slots of a chunk that the unit sees. Slot 0 is key `start` of the strand.
+    // The slots of a chunk that some rows of each head see. Slot 0 is key `start` of the strand.
     struct Span {
+        const Strand &strand;
         int64_t start, first, end;
+        int64_t first_row, rows;
     };
 
     static int64_t query_stride(const ggml_tensor *op) { return round_up(op->src[0]->ne[0], 16); }
 
     float setting(Setting index) const { return read_as<float>(op->op_params + index); }
-    int64_t token_of(int64_t row) const { return row % head_rows / group; }
     int64_t head_of(int64_t row) const { return (unit.first_head + row / head_rows) * group + row % group; }
+    const Sight &sight_of(int64_t row) const { return unit.sights[row % head_rows / group]; }
+    int64_t token_of(int64_t row) const { return (unit.first_token + row % head_rows / group) % op->ne[2]; }
+    int64_t slice_of(int64_t row) const { return (unit.first_token + row % head_rows / group) / op->ne[2]; }
 
-    const char *head_start(const ggml_tensor *cache) const {
-        return row_of<char>(cache, 0, unit.first_head, unit.strand->slice / (op->ne[3] / cache->ne[3]));
+    Span span_of(const Strand &strand, int64_t start, int64_t first_token, int64_t tokens) const {
+        const int64_t end_key = std::min<int64_t>(unit.end_key, strand.rows.size());
+        return {strand, start, std::max<int64_t>(unit.first_key - start, 0), std::min(end_key - start, kChunkKeys), first_token * group, tokens * group};
     }
 
-    // A key that the unit does not see is replaced by the nearest that it does.
-    int64_t cell_of(int64_t key) const { return unit.strand->rows[std::clamp(key, unit.first_key, unit.end_key - 1)]; }
+    void attend(const Span &span, const Parts &parts) const {
+        const auto for_each_row = [&](auto visit) {
+            for (int64_t first = span.first_row; first < rows(); first += head_rows) {
+                for (int64_t row = first; row < first + span.rows; ++row) visit(row);
+            }
+        };
+        if (span.first >= span.end) return for_each_row([&](int64_t row) { parts[row].weight = 0; });
+        score(span);
+        for_each_row([&](int64_t row) { weigh(span, row, parts[row]); });
+        mix(span, parts);
+        for_each_row([&](int64_t row) { spare_from_unseen(span, row, parts[row]); });
+    }
 
-    // Calls `visit(slot, head, rows, ahead)` for each head of each kStrip slots. `then` is read afterwards.
+    // Of the unit's first head. A slot beyond the keys that it sees is replaced by the nearest of those.
+    void find_cells(const Span &span, const ggml_tensor *cache, int64_t slot, int count, const char **cells) const {
+        const char *const first = row_of<char>(cache, 0, unit.first_head, span.strand.slice / (op->ne[3] / cache->ne[3]));
+        const int64_t last = std::min<int64_t>(unit.end_key, span.strand.rows.size()) - 1;
+        for (int i = 0; i < count; ++i) cells[i] = first + span.strand.rows[std::clamp(span.start + slot + i, unit.first_key, last)] * cache->nb[1];
+    }
+
+    // Calls `visit(slot, head, cells, ahead)` for each head of each kStrip slots. `then` is read afterwards.
     template <class Visit>
-    void for_each_strip(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_key, Visit visit) const {
+    void for_each_strip(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_slot, Visit visit) const {
         for (int64_t slot = span.first / kStrip * kStrip; slot < span.end; slot += kStrip) {
-            const char *rows[kStrip];
-            const char *const first_cell = head_start(cache);
-            for (int i = 0; i < kStrip; ++i) rows[i] = first_cell + cell_of(span.start + slot + i) * cache->nb[1];
             const bool is_last = slot + kStrip >= span.end;
             const ggml_tensor *next = is_last ? then : cache;
-            const char *next_rows = head_start(next) + cell_of(is_last ? then_key : span.start + slot + kStrip) * next->nb[1];
+            const char *cells[kStrip], *next_cell;
+            find_cells(span, cache, slot, kStrip, cells), find_cells(span, next, is_last ? then_slot : slot + kStrip, 1, &next_cell);
             // The next strip most often lies in consecutive cells.
-            Ahead ahead(next_rows, 0, unit.heads * ggml_row_size(next->type, next->ne[0]), kStrip, next->nb[1]);
-            for (int64_t head = 0; head < unit.heads; ++head) visit(slot, head, rows, ahead);
+            Ahead ahead(next_cell, 0, unit.heads * ggml_row_size(next->type, next->ne[0]), kStrip, next->nb[1]);
+            for (int64_t head = 0; head < unit.heads; ++head) visit(slot, head, cells, ahead);
         }
     }
 
     void score(const Span &span) const {
-        for_each_strip(span, k, v, span.start + span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
-            const auto query = [&](int64_t r) { return queries + (head * head_rows + r) * query_stride(op); };
-            const Sums sums{scores + head * head_rows * kScoreStride + slot, kScoreStride, false};
-            multiply_keys({k->type, keys, head * k->nb[2], k->ne[0]}, head_rows, query, sums, spare, ahead);
+        for_each_strip(span, k, v, span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
+            const int64_t row = head * head_rows + span.first_row, stride = query_stride(op);
+            const auto query = [&](int64_t r) { return queries + (row + r) * stride; };
+            const Sums sums{scores + row * kScoreStride + slot, kScoreStride, false};
+            multiply_keys({k->type, keys, head * k->nb[2], k->ne[0]}, span.rows, query, sums, spare, ahead);
         });
     }
 
     // Turns a row's scores into weights, which are 0 for what it does not see.
     PYLLAMA_KERNEL void weigh(const Span &span, int64_t row, Part &part) const {
         float *const line = scores + row * kScoreStride;
-        const int64_t from = span.first / kStrip * kStrip, to = round_up(span.end, kStrip), token = token_of(row);
+        const int64_t from = span.first / kStrip * kStrip, to = round_up(span.end, kStrip);
         if (const float cap = setting(kSoftcap) * kLog2E) {
             for (int64_t i = from; i < to; i += kLanes) store(line + i, mul(scaled_tanh(load(line + i)), splat(cap)));
         }
-        const Sight &sight = unit.sights[token];
+        const Sight &sight = sight_of(row);
         const int64_t first = std::clamp(sight.first - span.start, from, to), end = std::clamp(sight.end - span.start, first, to);
         std::fill(line + from, line + first, -INFINITY), std::fill(line + end, line + to, -INFINITY);
         if (!sight.is_plain) {
-            const uint16_t *mask = mask_row(op->src[3], unit.strand->slice, unit.first_token + token);
+            const uint16_t *mask = mask_row(op->src[3], slice_of(row), token_of(row));
+            const Strand &own = unit.strands[sight.strand - unit.sights->strand];
             const float slope = slope_of(head_of(row)) * kLog2E;
-            for (int64_t i = first; i < end; ++i) line[i] += slope * ggml_fp16_to_fp32(mask[unit.strand->columns[span.start + i]]);
+            for (int64_t i = first; i < end; ++i) line[i] += slope * ggml_fp16_to_fp32(mask[own.columns[span.start + i]]);
         }
         Floats largest = splat(-FLT_MAX), weight = splat(0.0f);
         for (int64_t i = from; i < to; i += kLanes) largest = max(load(line + i), largest);
@@ -162,24 +146,25 @@ class UnitAttention {
     }
 
     void mix(const Span &span, const Parts &parts) const {
-        for_each_strip(span, v, k, span.start + kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
-            const int64_t first = std::max(slot, span.first), count = std::min(slot + kStrip, span.end) - first;
-            const auto weights = [&](int64_t r) { return scores + (head * head_rows + r) * kScoreStride + first; };
-            const Sums sums{parts[head * head_rows].values(), parts.stride(), first > span.first};
-            multiply_values({v->type, values + (first - slot), head * v->nb[2], v->ne[0]}, count, head_rows, weights, sums, spare, ahead);
+        for_each_strip(span, v, k, kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
+            const int64_t row = head * head_rows + span.first_row, first = std::max(slot, span.first), count = std::min(slot + kStrip, span.end) - first;
+            const auto weights = [&](int64_t r) { return scores + (row + r) * kScoreStride + first; };
+            const Sums sums{parts[row].values(), parts.stride(), first > span.first};
+            multiply_values({v->type, values + (first - slot), head * v->nb[2], v->ne[0]}, count, span.rows, weights, sums, spare, ahead);
         });
     }
 
     // A weight of 0 does not hide a value that is not finite, so such a sum is made again from what the row sees.
     void spare_from_unseen(const Span &span, int64_t row, Part &part) const {
-        const Sight &sight = unit.sights[token_of(row)];
+        const Sight &sight = sight_of(row);
         const int64_t first = std::max(sight.first - span.start, span.first), end = std::min(sight.end - span.start, span.end);
         if (first == span.first && end == span.end) return;
         Floats zeros = splat(0.0f);
         for (int64_t i = 0; i < v->ne[0]; i += kLanes) zeros = fma(load(part.values() + i), splat(0.0f), zeros);
         if (sum_of(zeros) == 0) return;
         for (int64_t slot = first; slot < end; ++slot) {
-            const char *value = head_start(v) + cell_of(span.start + slot) * v->nb[1];
+            const char *value;
+            find_cells(span, v, slot, 1, &value);
             const auto weight = [&](int64_t) { return scores + row * kScoreStride + slot; };
             Ahead nothing(value, 0, 0, 0, 0);
             multiply_values({v->type, &value, row / head_rows * v->nb[2], v->ne[0]}, 1, 1, weight, {part.values(), 0, slot > first}, spare, nothing);
