@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "amx/amx.h"
+#include "ggml-impl.h"
 #include "repack.h"
 #include "traits.h"
 
@@ -51,6 +52,18 @@ bool is_plain_attention(const ggml_tensor *op) {
     };
     return has_float_rows(op->src[0]) && is_readable(k->type) && is_readable(v->type) && k->ne[2] == v->ne[2] &&
            (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[2] == 1)) && ggml_is_contiguous(op);
+}
+
+// A negative epsilon is left for ggml to refuse, which is how the trial of a damaged file finds it.
+bool is_plain_norm(const ggml_tensor *op) { return has_float_rows(op->src[0]) && ggml_get_op_params_f32(op, 0) >= 0; }
+
+bool has_factor_for_each_row(const ggml_tensor *op) {
+    return has_float_rows(op) && has_float_rows(op->src[0]) && op->src[1]->type == GGML_TYPE_F32 && op->src[1]->ne[0] == 1;
+}
+
+// Its channels fill the widest set's strips.
+bool is_plain_convolution(const ggml_tensor *op) {
+    return has_float_rows(op->src[0]) && has_float_rows(op->src[1]) && op->src[1]->ne[0] <= 16 && op->ne[0] % 64 == 0;
 }
 
 bool is_repacked(const ggml_tensor *weights) {
@@ -109,9 +122,9 @@ Kernel kernel_for(const ggml_tensor *op) {
         case GGML_OP_MUL_MAT_ID: return is_repacked(op->src[0]) ? nullptr : product(*set, op);
         case GGML_OP_FLASH_ATTN_EXT: return is_plain_attention(op) ? set->attention : nullptr;
         case GGML_OP_GATED_DELTA_NET: return op->src[2]->ne[0] % 16 == 0 ? set->delta_net : nullptr;
-        case GGML_OP_SSM_CONV: return has_float_rows(op->src[1]) && op->src[1]->ne[0] <= 16 && op->ne[0] % 64 == 0 ? set->convolution : nullptr;
-        case GGML_OP_RMS_NORM: return has_float_rows(op->src[0]) ? set->rms_norm : nullptr;
-        case GGML_OP_MUL: return has_float_rows(op->src[0]) && has_float_rows(op) && op->src[1]->type == GGML_TYPE_F32 && op->src[1]->ne[0] == 1 ? set->scale_rows : nullptr;
+        case GGML_OP_SSM_CONV: return is_plain_convolution(op) ? set->convolution : nullptr;
+        case GGML_OP_RMS_NORM: return is_plain_norm(op) ? set->rms_norm : nullptr;
+        case GGML_OP_MUL: return has_factor_for_each_row(op) ? set->scale_rows : nullptr;
         default: return nullptr;
     }
 }
