@@ -284,6 +284,6 @@ def test_inspect_is_within_a_tenth_of_resident_memory(kind, tmp_path):
 @pytest.mark.parametrize(("kind", "load_mode"), [("Q8_0", "mmap"), ("Q4_0", "none")])
 def test_and_so_it_is_for_a_real_model(kind, load_mode, tmp_path):
     path = pl.inspect(SMOLLM).path
-    if kind != "Q8_0":  # whose weights are repacked
+    if kind != "Q8_0":
         path = pl.quantize(path, tmp_path / "small.gguf", kind)
     assert_within_a_tenth(path, n_ctx=512, cache_tokens=4096, load_mode=load_mode)

@@ -78,7 +78,7 @@ struct Q4_K : Format<256, 144, Offset32> {
 };
 
 // Its codes are centred, to keep their sums within 16 bits.
-struct Q5_K : Format<256, 176, Offset32, 16> {
+struct Q5_K : Format<256, 176, CentredOffset32, 16> {
     template <class Take>
     static void unpack(Rows rows, size_t at, Take &take) {
         const SixBitScales head(rows, at);

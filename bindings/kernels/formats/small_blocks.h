@@ -38,7 +38,7 @@ struct Q5_0 : Format<32, 22, Plain32, 16> {
 };
 
 // Its codes are centred, as those of Q5_K are, to keep their sums within 16 bits.
-struct Q5_1 : Format<32, 24, Offset32, 16> {
+struct Q5_1 : Format<32, 24, CentredOffset32, 16> {
     template <class Take>
     static void unpack(Rows rows, size_t at, Take &take) {
         Ints head[4], low[4];

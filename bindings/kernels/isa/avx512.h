@@ -16,6 +16,7 @@ constexpr int kLanes = 16, kRegisters = 32;
 inline void prefetch(uintptr_t address) { _mm_prefetch(reinterpret_cast<const char *>(address), _MM_HINT_T0); }
 
 inline void settle(Floats &x) { __asm__ volatile("" : "+v"(x)); }
+inline void settle(Ints &x) { __asm__("" : "+v"(x)); }
 
 inline Floats splat(float x) { return _mm512_set1_ps(x); }
 inline Floats load(const float *from) { return _mm512_loadu_ps(from); }

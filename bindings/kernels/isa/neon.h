@@ -15,6 +15,7 @@ constexpr int kLanes = 4, kRegisters = 32;
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const char *>(address), 0, 2); }
 
 inline void settle(Floats &x) { __asm__ volatile("" : "+w"(x)); }
+inline void settle(Ints &x) { __asm__("" : "+w"(x)); }
 
 inline Floats splat(float x) { return vdupq_n_f32(x); }
 inline Floats load(const float *from) { return vld1q_f32(from); }

@@ -96,26 +96,28 @@ class UnitAttention {
         for (int i = 0; i < count; ++i) cells[i] = first + span.strand.rows[std::clamp(span.start + slot + i, unit.first_key, last)] * cache->nb[1];
     }
 
-    // Calls `visit(slot, head, cells, ahead)` for each head of each kStrip slots. `then` is read afterwards.
+    // Calls `visit(slot, head, cells, ahead)` for each head of each kRunCells slots. `then` is read afterwards.
     template <class Visit>
-    void for_each_strip(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_slot, Visit visit) const {
-        for (int64_t slot = span.first / kStrip * kStrip; slot < span.end; slot += kStrip) {
-            const bool is_last = slot + kStrip >= span.end;
+    void for_each_run(const Span &span, const ggml_tensor *cache, const ggml_tensor *then, int64_t then_slot, Visit visit) const {
+        for (int64_t slot = span.first / kStrip * kStrip; slot < span.end; slot += kRunCells) {
+            const bool is_last = slot + kRunCells >= span.end;
             const ggml_tensor *next = is_last ? then : cache;
-            const char *cells[kStrip], *next_cell;
-            find_cells(span, cache, slot, kStrip, cells), find_cells(span, next, is_last ? then_slot : slot + kStrip, 1, &next_cell);
-            // The next strip most often lies in consecutive cells.
-            Ahead ahead(next_cell, 0, unit.heads * ggml_row_size(next->type, next->ne[0]), kStrip, next->nb[1]);
+            const char *cells[kRunCells], *next_cell;
+            find_cells(span, cache, slot, kRunCells, cells), find_cells(span, next, is_last ? then_slot : slot + kRunCells, 1, &next_cell);
+            // The next run most often lies in consecutive cells.
+            Ahead ahead(next_cell, 0, unit.heads * ggml_row_size(next->type, next->ne[0]), kRunCells, next->nb[1]);
             for (int64_t head = 0; head < unit.heads; ++head) visit(slot, head, cells, ahead);
         }
     }
 
     void score(const Span &span) const {
-        for_each_strip(span, k, v, span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
+        for_each_run(span, k, v, span.first, [&](int64_t slot, int64_t head, Rows keys, Ahead &ahead) {
             const int64_t row = head * head_rows + span.first_row, stride = query_stride(op);
             const auto query = [&](int64_t r) { return queries + (row + r) * stride; };
-            const Sums sums{scores + row * kScoreStride + slot, kScoreStride, false};
-            multiply_keys({k->type, keys, head * k->nb[2], k->ne[0]}, span.rows, query, sums, spare, ahead);
+            for (int64_t first = 0; first < std::min(kRunCells, span.end - slot); first += kStrip) {
+                const Sums sums{scores + row * kScoreStride + slot + first, kScoreStride, false};
+                multiply_keys({k->type, keys + first, head * k->nb[2], k->ne[0]}, span.rows, query, sums, spare, ahead);
+            }
         });
     }
 
@@ -146,8 +148,8 @@ class UnitAttention {
     }
 
     void mix(const Span &span, const Parts &parts) const {
-        for_each_strip(span, v, k, kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
-            const int64_t row = head * head_rows + span.first_row, first = std::max(slot, span.first), count = std::min(slot + kStrip, span.end) - first;
+        for_each_run(span, v, k, kChunkKeys, [&](int64_t slot, int64_t head, Rows values, Ahead &ahead) {
+            const int64_t row = head * head_rows + span.first_row, first = std::max(slot, span.first), count = std::min(slot + kRunCells, span.end) - first;
             const auto weights = [&](int64_t r) { return scores + (row + r) * kScoreStride + first; };
             const Sums sums{parts[row].values(), parts.stride(), first > span.first};
             multiply_values({v->type, values + (first - slot), head * v->nb[2], v->ne[0]}, count, span.rows, weights, sums, spare, ahead);

@@ -8,6 +8,8 @@
 namespace pyllama {
 namespace {
 
+constexpr int64_t kRunCells = std::max(kStrip, 32);  // read together: enough to repay loading and storing the sums of their values
+
 // One head of some cells.
 struct Cells {
     ggml_type type;
@@ -65,7 +67,7 @@ void widen(const Cells &cells, int64_t count, float *out, int64_t stride) {
     }
 }
 
-constexpr int64_t spare_floats(int64_t value_width) { return std::max(2 * kPanelFloats, kStrip * round_up(value_width, kStrip)); }
+constexpr int64_t spare_floats(int64_t value_width) { return std::max(2 * kPanelFloats, kRunCells * round_up(value_width, kStrip)); }
 
 // Each of `count` queries times each key.
 template <class Query>

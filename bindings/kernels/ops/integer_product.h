@@ -12,8 +12,11 @@ namespace {
 
 constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 constexpr int kPassTokens = kRegisters == 32 ? 6 : 4;
-constexpr int kFewTokens = 8;
+constexpr int kFewTokens = kRegisters / 4;  // so many sums and products fit beside a group's codes
 constexpr int64_t kTileTokens = 264;
+
+template <class Group>
+inline Ints start_of(const Rounded<Group::kSize> &input) { return splat(Group::kIsCentred ? input.start : 0); }
 
 template <class Group>
 inline Floats add_group(Floats sum, Ints products, Floats scale, Floats offset, const Rounded<Group::kSize> &input) {
@@ -54,10 +57,12 @@ PYLLAMA_KERNEL void pass_over(const PanelGroup<Group> *panel, int64_t groups, co
         ahead.fetch(bytes_each);
         Ints products[Tokens][kPanelVectors];
         unrolled<Group::kWords>([&](auto i) {
+            Ints codes[kPanelVectors];
+            unrolled<kPanelVectors>([&](auto v) { settle(codes[v] = group.codes[i][v]); });  // or each token would load them again
             unrolled<Tokens>([&](auto t) {
                 unrolled<kPanelVectors>([&](auto v) {
-                    const Ints before = i == 0 ? splat(inputs[t][g].start) : products[t][v];
-                    products[t][v] = Dot<Group::kIsSigned>::step(before, group.codes[i][v], inputs[t][g].word(i));
+                    const Ints before = i == 0 ? start_of<Group>(inputs[t][g]) : products[t][v];
+                    products[t][v] = Dot<Group::kIsSigned>::step(before, codes[v], inputs[t][g].word(i));
                 });
             });
         });
@@ -106,7 +111,6 @@ class IntegerProduct {
     // The tile's last token stands in for those that it lacks.
     template <int Tokens>
     PYLLAMA_KERNEL void multiply_few(const Tile &tile) const {
-        constexpr int kTogether = std::min(Tokens, kRegisters / 4);  // so that no step waits for the last
         for (int64_t row = tile.first_row; row < tile.end_row; row += kLanes) {
             const auto rows = groups.addresses<kLanes>(tile, row);
             Stream ahead(rows[0], kLanes * groups.row_stride);
@@ -116,17 +120,13 @@ class IntegerProduct {
                 unrolled<Tokens>([&](auto t) { chunks[t] = inputs.at(tile.tokens[std::min<int64_t>(t, tile.count - 1)].input, column); });
                 int64_t g = 0;
                 unpack<Format>(rows.data(), column, width_at(column), &ahead, [&](const Ints *codes, Floats scale, Floats offset) {
-                    for (int first = 0; first < Tokens; first += kTogether) {
-                        Ints products[kTogether];
-                        unrolled<kTogether>([&](auto t) { products[t] = splat(chunks[first + t][g].start); });
-                        unrolled<Group::kWords * kTogether>([&](auto n) {
-                            constexpr int i = n / kTogether, t = n % kTogether;
-                            products[t] = step_once<Group::kIsSigned>(products[t], codes[i], chunks[first + t][g].codes + 4 * i);
-                        });
-                        unrolled<kTogether>([&](auto t) {
-                            sums[first + t] = add_group<Group>(sums[first + t], products[t], scale, offset, chunks[first + t][g]);
-                        });
-                    }
+                    Ints products[Tokens];
+                    unrolled<Tokens>([&](auto t) { products[t] = start_of<Group>(chunks[t][g]); });
+                    unrolled<Group::kWords * Tokens>([&](auto n) {  // the tokens take turns, so that no step waits for the last
+                        constexpr int i = n / Tokens, t = n % Tokens;
+                        products[t] = step_once<Group::kIsSigned>(products[t], codes[i], chunks[t][g].codes + 4 * i);
+                    });
+                    unrolled<Tokens>([&](auto t) { sums[t] = add_group<Group>(sums[t], products[t], scale, offset, chunks[t][g]); });
                     ++g;
                 });
             }

@@ -35,7 +35,7 @@ PYLLAMA_KERNEL void round_groups(const float *values, int64_t count, int zero, R
             store_bytes(out->codes + i * kLanes, codes), sum = add(sum, codes);
         });
         out->scale = bits ? scale : 0;
-        out->start = zero || Group::kIsSigned ? Dot<Group::kIsSigned>::start(sum, zero) : 0;
+        if constexpr (Group::kIsCentred) out->start = Dot<Group::kIsSigned>::start(sum, zero);
         if constexpr (Group::kHasOffset) out->total = out->scale * float(sum_of(sum));
     }
 }
