@@ -93,15 +93,16 @@ inline void read32(Rows rows, size_t at, Ints *words) {
 }
 
 // The instruction takes unsigned codes, so signed ones are raised by 128.
-template <bool IsSigned>
+template <Codes Kind>
 struct Dot {
-    static int32_t start(Ints inputs, int zero) { return -(IsSigned ? 128 : zero) * sum_of(inputs); }
-    static Ints ready(Ints codes) { return IsSigned ? _mm512_xor_si512(codes, _mm512_set1_epi8(-128)) : codes; }
+    static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
+    static int32_t start(Ints inputs, int zero) { return -(Kind == kUnsigned ? zero : 128) * sum_of(inputs); }
+    static Ints ready(Ints codes) { return Kind == kUnsigned ? codes : _mm512_xor_si512(codes, _mm512_set1_epi8(-128)); }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm512_dpbusd_epi32(sum, codes, inputs); }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
-template <bool IsSigned>
+template <Codes Kind>
 inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) {  // GCC would make two instructions of it
     __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs)));
     return sum;

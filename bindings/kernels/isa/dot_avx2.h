@@ -1,7 +1,7 @@
 // The exact sum of a group's products, (code - zero) * input, four at a time in each lane.
 //
-// It begins from `start`, which is given the group's inputs summed by lane. Codes go through `ready`
-// once, and each `step` takes four.
+// Inputs are rounded so that their largest `extents` become 127. A sum begins from `start`, which is given
+// the group's inputs summed by lane. Codes go through `ready` once, and each `step` takes four.
 #pragma once
 
 #include "avx2.h"
@@ -9,12 +9,13 @@
 namespace pyllama {
 namespace {
 
-template <bool IsSigned>
+template <Codes Kind>
 struct Dot;
 
 // Sums are two of 16 bits, which may wrap on the way: every format's groups end within that range.
 template <>
-struct Dot<false> {
+struct Dot<kUnsigned> {
+    static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
     static int32_t start(Ints inputs, int zero) {
         __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(inputs), _mm256_extracti128_si256(inputs, 1));
         sums = _mm_hadd_epi32(sums, sums);
@@ -30,7 +31,8 @@ struct Dot<false> {
 
 // Whole bytes would saturate the instruction, so their signs move to the inputs.
 template <>
-struct Dot<true> {
+struct Dot<kSigned> {
+    static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
     static int32_t start(Ints, int) { return 0; }
     static Ints ready(Ints codes) { return codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) {
@@ -41,9 +43,26 @@ struct Dot<true> {
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
+// Here it is the sum of two neighbouring inputs that is kept within 128, so that nothing saturates. That costs
+// them a third of a bit, which weights of four bits do not feel, and saves a quarter of the time.
+template <>
+struct Dot<kCoarse> {
+    static Ints extents(Floats inputs) {
+        const Floats pairs = add(inputs, _mm256_permute_ps(inputs, 0xb1));
+        return max(Dot<kSigned>::extents(inputs), Dot<kSigned>::extents(pairs));
+    }
+    static int32_t start(Ints inputs, int) { return -128 * sum_of(inputs); }
+    static Ints ready(Ints codes) { return _mm256_xor_si256(codes, _mm256_set1_epi8(-128)); }
+    static Ints step(Ints sum, Ints codes, Ints inputs) {
+        sum = add(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, inputs), _mm256_set1_epi16(1)));
+        return settle(sum), sum;
+    }
+    static Floats finish(Ints sum) { return to_floats(sum); }
+};
+
 // A step with four inputs that no other vector of codes will meet.
-template <bool IsSigned>
-inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
+template <Codes Kind>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<Kind>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama

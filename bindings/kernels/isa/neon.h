@@ -71,16 +71,17 @@ inline void read16(Rows rows, size_t at, Ints *words) {
 inline void read32(Rows rows, size_t at, Ints *words) { read16(rows, at, words), read16(rows, at + 16, words + 4); }
 
 // The instruction takes signed codes, and no unsigned one reaches 128.
-template <bool IsSigned>
+template <Codes Kind>
 struct Dot {
+    static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
     static int32_t start(Ints inputs, int zero) { return -zero * sum_of(inputs); }
     static Ints ready(Ints codes) { return codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(inputs)); }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
-template <bool IsSigned>
-inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
+template <Codes Kind>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<Kind>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama
