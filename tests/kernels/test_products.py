@@ -20,8 +20,8 @@ def multiply(stored, kind, inputs, choices=None, threads=1):
 
 
 def in_range(codes, kind):
-    """On AVX2, the inputs of IQ4 also keep the sum of each pair within 8 bits."""
-    if kind.name.startswith("IQ4"):
+    """On AVX2, the inputs of these also keep the sum of each pair within 8 bits."""
+    if kind.name in ("Q8_0", "IQ4_NL", "IQ4_XS"):
         first = codes[..., ::2]
         codes[..., 1::2] = np.clip(codes[..., 1::2], -127 - first, 127 - first)
     return codes

@@ -22,11 +22,7 @@ struct F16 {
     static constexpr int kColumns = 16, kBytes = 32;
 
     template <class Take>
-    static void turn(Rows rows, size_t at, Take take) {
-        Ints words[8];
-        read32(rows, at, words);
-        unrolled<8>([&](auto i) { take(half_of(words[i], 0)), take(half_of(words[i], 1)); });
-    }
+    static void turn(Rows rows, size_t at, Take take) { read_halves(rows, at, take); }
 };
 
 struct BF16 {

@@ -9,27 +9,25 @@ namespace pyllama {
 namespace {
 
 // All that a product needs to know of a format, once it is unpacked.
-template <int Size, Codes Kind, bool HasOffset, bool IsCentred = !HasOffset>
+template <int Size, bool IsSigned, bool HasOffset, bool IsCentred = !HasOffset>
 struct GroupKind {
     static constexpr int kSize = Size, kWords = Size / 4;
-    static constexpr Codes kCodes = Kind;
-    static constexpr bool kHasOffset = HasOffset;
+    static constexpr bool kIsSigned = IsSigned, kHasOffset = HasOffset;
     static constexpr bool kIsCentred = IsCentred;  // some weights lie below the offset
 };
 
-using Plain16 = GroupKind<16, kUnsigned, false>;
-using Plain32 = GroupKind<32, kUnsigned, false>;
-using Offset16 = GroupKind<16, kUnsigned, true>;
-using Offset32 = GroupKind<32, kUnsigned, true>;
-using CentredOffset32 = GroupKind<32, kUnsigned, true, true>;
-using Signed32 = GroupKind<32, kSigned, false>;
-using Coarse32 = GroupKind<32, kCoarse, false>;
+using Plain16 = GroupKind<16, false, false>;
+using Plain32 = GroupKind<32, false, false>;
+using Offset16 = GroupKind<16, false, true>;
+using Offset32 = GroupKind<32, false, true>;
+using CentredOffset32 = GroupKind<32, false, true, true>;
+using Signed32 = GroupKind<32, true, false>;
 
 template <int Columns, int Bytes, class Kind, int Zero = 0>
 struct Format {
     static constexpr int kColumns = Columns, kBytes = Bytes, kZero = Zero;
     using Group = Kind;
-    static_assert(Kind::kIsCentred == (Zero || Kind::kCodes != kUnsigned));
+    static_assert(Kind::kIsCentred == (Zero || Kind::kIsSigned));
 };
 
 // The `width` bits at `from` in each byte, moved to `to`.

@@ -49,12 +49,13 @@ struct Q5_1 : Format<32, 24, CentredOffset32, 16> {
     }
 };
 
-struct Q8_0 : Format<32, 34, Signed32> {
+struct Q8_0 : Format<32, 34, GroupKind<Dot<true>::kByteGroup, true, false>> {
     template <class Take>
     static void unpack(Rows rows, size_t at, Take &take) {
         Ints codes[8];
         read32(rows, at + 2, codes);
-        take([&](int i) { return codes[i]; }, leading_half(rows, at), Floats{});
+        const Floats scale = leading_half(rows, at);
+        unrolled<kColumns / Group::kSize>([&](auto group) { take([&](int i) { return codes[group * Group::kWords + i]; }, scale, Floats{}); });
     }
 };
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int8_t kNonLinear[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
-struct IQ4_NL : Format<32, 18, Coarse32> {
+struct IQ4_NL : Format<32, 18, Signed32> {
     template <class Take>
     static void unpack(Rows rows, size_t at, Take &take) {
         Ints choices[4];
@@ -17,7 +17,7 @@ struct IQ4_NL : Format<32, 18, Coarse32> {
     }
 };
 
-struct IQ4_XS : Format<256, 136, Coarse32> {
+struct IQ4_XS : Format<256, 136, Signed32> {
     template <class Take>
     static void unpack(Rows rows, size_t at, Take &take) {
         Ints head[4], choices[8];

@@ -30,7 +30,8 @@ class Pool {
     ggml_status compute(ggml_cgraph *graph, const ggml_cplan &plan) {
         workshop.crew.begin(plan.n_threads);
         workshop.strands.clear();
-        for (int node = 0; node < graph->n_nodes; ++node) {
+        for (int node = 0, product = -1; node < graph->n_nodes; ++node) {
+            if (product < node) product = foresee_product(graph, node);
             ggml_tensor *op = graph->nodes[node];
             if (ggml_op_is_empty(op->op) || ggml_is_empty(op) || !(op->flags & GGML_TENSOR_FLAG_COMPUTE)) continue;
             if (const Kernel kernel = plan.use_ref ? nullptr : kernel_for(op)) {
@@ -50,6 +51,13 @@ class Pool {
         ggml_threadpool_params params = ggml_threadpool_params_default(1);
         params.paused = true;  // or it would set the caller's priority
         return ggml_threadpool_new(&params);
+    }
+
+    // The next dense product from `node` on, or the graph's end.
+    int foresee_product(const ggml_cgraph *graph, int node) {
+        while (node < graph->n_nodes && graph->nodes[node]->op != GGML_OP_MUL_MAT) ++node;
+        if (node < graph->n_nodes) workshop.crew.foresee(graph->nodes[node]->src[0]->data, ggml_nbytes(graph->nodes[node]->src[0]));
+        return node;
     }
 
     // Some of ggml's kernels have a barrier inside. There is a thread for each part, so all reach it.

@@ -15,6 +15,7 @@ using std::chrono::microseconds;
 constexpr microseconds kHelperSpins{40};    // as long as the small nodes between two jobs take
 constexpr microseconds kHelperPolls{3000};  // as long as the gap between two steps
 constexpr microseconds kLeaderSpins{150};   // then it frees its CPU, perhaps for the helper that it awaits
+constexpr size_t kForeseenBytes = 256 << 10;  // which any L2 holds
 
 template <class Ready, class Pause>
 bool poll(microseconds patience, Ready ready, Pause pause) {
@@ -105,9 +106,18 @@ void Crew::help(int thread) {
         return (latest != answered && thread < int32_t(latest)) || is_closing;
     };
     const auto has_news = [&] { return is_called() || is_resting; };
+    uintptr_t weights = 0, at = 0, end = 0;
+    const auto fetch_or_relax = [&] {
+        if (const uintptr_t latest = foreseen.load(std::memory_order_acquire); latest != weights) {
+            const size_t share = foreseen_bytes / working;
+            weights = latest, at = weights + thread * share, end = at + std::min(share, kForeseenBytes);
+        }
+        for (int line = 0; line < 4 && at < end; ++line, at += 64) __builtin_prefetch(reinterpret_cast<const void *>(at), 0, 2);
+        stock_relax();
+    };
     while (!is_closing) {
         // Between tasks is the time to give way to another program: nobody waits for this thread.
-        if (!poll(kHelperSpins, has_news, stock_relax) && params.poll) poll(kHelperPolls, has_news, std::this_thread::yield);
+        if (!poll(kHelperSpins, has_news, fetch_or_relax) && params.poll) poll(kHelperPolls, has_news, std::this_thread::yield);
         if (!is_called()) seat.sleep_until(is_called);
         answered = summons;
         take_tasks(thread);

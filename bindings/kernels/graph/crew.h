@@ -31,6 +31,11 @@ class Crew {
     // Sends the helpers to sleep, when they would poll for the next graph.
     void rest() { is_resting = true; }
 
+    // Names the weights that a coming job will share out. Helpers with nothing to do start to fetch them.
+    void foresee(const void *weights, size_t bytes) {
+        foreseen_bytes.store(bytes, std::memory_order_relaxed), foreseen.store(reinterpret_cast<uintptr_t>(weights), std::memory_order_release);
+    }
+
     // Calls `work(task, thread)` once for each task. A thread starts on a run of consecutive ones.
     template <class Work>
     void run(int64_t tasks, const Work &work) {
@@ -70,6 +75,8 @@ class Crew {
     alignas(128) std::atomic<uint64_t> summons{0};
     const void *job = nullptr;
     Call job_call = nullptr;
+    std::atomic<uintptr_t> foreseen{0};  // a number, since it may outlive its model
+    std::atomic<size_t> foreseen_bytes{0};
     alignas(128) std::atomic<int64_t> unfinished{0};
 };
 

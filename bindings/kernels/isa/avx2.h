@@ -94,5 +94,25 @@ inline void read16(Rows rows, size_t at, Ints *words) {
 
 inline void read32(Rows rows, size_t at, Ints *words) { read16(rows, at, words), read16(rows, at + 16, words + 4); }
 
+// Reads 16 F16 values of each row, and calls `take` with each column in turn.
+template <class Take>
+inline void read_halves(Rows rows, size_t at, Take take) {
+    Ints in[8], twos[8], fours[8], columns[8];
+    unrolled<8>([&](auto i) { in[i] = _mm256_loadu_si256(reinterpret_cast<const Ints *>(rows[i] + at)); });
+    unrolled<4>([&](auto i) {
+        twos[i] = _mm256_unpacklo_epi16(in[2 * i], in[2 * i + 1]), twos[4 + i] = _mm256_unpackhi_epi16(in[2 * i], in[2 * i + 1]);
+    });
+    unrolled<4>([&](auto i) {
+        const Ints a = twos[2 * i], b = twos[2 * i + 1];
+        fours[i / 2 * 4 + i % 2] = _mm256_unpacklo_epi32(a, b), fours[i / 2 * 4 + i % 2 + 2] = _mm256_unpackhi_epi32(a, b);
+    });
+    unrolled<8>([&](auto i) {
+        const Ints a = fours[i / 2 * 2], b = fours[i / 2 * 2 + 1];
+        columns[i] = i % 2 ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b);
+        take(_mm256_cvtph_ps(_mm256_castsi256_si128(columns[i])));
+    });
+    unrolled<8>([&](auto i) { take(_mm256_cvtph_ps(_mm256_extracti128_si256(columns[i], 1))); });
+}
+
 }  // namespace
 }  // namespace pyllama

@@ -92,17 +92,27 @@ inline void read32(Rows rows, size_t at, Ints *words) {
     transpose(first, words), transpose(second, words + 4);
 }
 
+template <class Take>
+inline void read_halves(Rows rows, size_t at, Take take) {
+    Ints words[8];
+    Floats low, high;
+    read32(rows, at, words);
+    unrolled<8>([&](auto i) { widen_halves(words[i], low, high), take(low), take(high); });
+}
+
 // The instruction takes unsigned codes, so signed ones are raised by 128.
-template <Codes Kind>
+template <bool IsSigned>
 struct Dot {
+    static constexpr int kByteGroup = 32;
+
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
-    static int32_t start(Ints inputs, int zero) { return -(Kind == kUnsigned ? zero : 128) * sum_of(inputs); }
-    static Ints ready(Ints codes) { return Kind == kUnsigned ? codes : _mm512_xor_si512(codes, _mm512_set1_epi8(-128)); }
+    static int32_t start(Ints inputs, int zero) { return -(IsSigned ? 128 : zero) * sum_of(inputs); }
+    static Ints ready(Ints codes) { return IsSigned ? _mm512_xor_si512(codes, _mm512_set1_epi8(-128)) : codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm512_dpbusd_epi32(sum, codes, inputs); }
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
-template <Codes Kind>
+template <bool IsSigned>
 inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) {  // GCC would make two instructions of it
     __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(*reinterpret_cast<const int8_t(*)[4]>(inputs)));
     return sum;

@@ -40,9 +40,6 @@ inline T read_as(const void *bytes) {
     return value;
 }
 
-// What a format's codes are, once unpacked. Coarse ones are signed too, but stand for only four bits.
-enum Codes { kUnsigned, kSigned, kCoarse };
-
 // The start of a row of a matrix, for each lane. They are too many for the registers, and but for
 // `volatile` a compiler would keep them in vector ones.
 using Rows = const char *const volatile *;

@@ -9,12 +9,12 @@
 namespace pyllama {
 namespace {
 
-template <Codes Kind>
+template <bool IsSigned>
 struct Dot;
 
 // Sums are two of 16 bits, which may wrap on the way: every format's groups end within that range.
 template <>
-struct Dot<kUnsigned> {
+struct Dot<false> {
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
     static int32_t start(Ints inputs, int zero) {
         __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(inputs), _mm256_extracti128_si256(inputs, 1));
@@ -29,27 +29,15 @@ struct Dot<kUnsigned> {
     static Floats finish(Ints sum) { return to_floats(_mm256_madd_epi16(sum, _mm256_set1_epi16(1))); }
 };
 
-// Whole bytes would saturate the instruction, so their signs move to the inputs.
+// Whole bytes would saturate the instruction, unless the sum of each pair of inputs is within 128 too.
+// That costs the inputs a third of a bit, which only weights of 8 bits feel. Their smaller groups win it back.
 template <>
-struct Dot<kSigned> {
-    static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
-    static int32_t start(Ints, int) { return 0; }
-    static Ints ready(Ints codes) { return codes; }
-    static Ints step(Ints sum, Ints codes, Ints inputs) {
-        const Ints pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
-        sum = add(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-        return settle(sum), sum;
-    }
-    static Floats finish(Ints sum) { return to_floats(sum); }
-};
+struct Dot<true> {
+    static constexpr int kByteGroup = 16;
 
-// Here it is the sum of two neighbouring inputs that is kept within 128, so that nothing saturates. That costs
-// them a third of a bit, which weights of four bits do not feel, and saves a quarter of the time.
-template <>
-struct Dot<kCoarse> {
     static Ints extents(Floats inputs) {
         const Floats pairs = add(inputs, _mm256_permute_ps(inputs, 0xb1));
-        return max(Dot<kSigned>::extents(inputs), Dot<kSigned>::extents(pairs));
+        return max(Dot<false>::extents(inputs), Dot<false>::extents(pairs));
     }
     static int32_t start(Ints inputs, int) { return -128 * sum_of(inputs); }
     static Ints ready(Ints codes) { return _mm256_xor_si256(codes, _mm256_set1_epi8(-128)); }
@@ -61,8 +49,8 @@ struct Dot<kCoarse> {
 };
 
 // A step with four inputs that no other vector of codes will meet.
-template <Codes Kind>
-inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<Kind>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama

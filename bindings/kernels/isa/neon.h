@@ -70,9 +70,19 @@ inline void read16(Rows rows, size_t at, Ints *words) {
 
 inline void read32(Rows rows, size_t at, Ints *words) { read16(rows, at, words), read16(rows, at + 16, words + 4); }
 
+template <class Take>
+inline void read_halves(Rows rows, size_t at, Take take) {
+    Ints words[8];
+    Floats low, high;
+    read32(rows, at, words);
+    unrolled<8>([&](auto i) { widen_halves(words[i], low, high), take(low), take(high); });
+}
+
 // The instruction takes signed codes, and no unsigned one reaches 128.
-template <Codes Kind>
+template <bool IsSigned>
 struct Dot {
+    static constexpr int kByteGroup = 32;
+
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
     static int32_t start(Ints inputs, int zero) { return -zero * sum_of(inputs); }
     static Ints ready(Ints codes) { return codes; }
@@ -80,8 +90,8 @@ struct Dot {
     static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
-template <Codes Kind>
-inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<Kind>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
+template <bool IsSigned>
+inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<IsSigned>::step(sum, codes, splat(read_as<int32_t>(inputs))); }
 
 }  // namespace
 }  // namespace pyllama

@@ -19,6 +19,8 @@ class Ahead {
         : width(width == stride ? width * rows : width), stride(stride), rows(width == stride ? rows > 0 : rows),
           at(reinterpret_cast<uintptr_t>(base) + offset), row_end(at + this->width) {}
 
+    bool is_done() const { return !rows; }
+
     void fetch(size_t bytes) {
         for (size_t step; bytes && rows; bytes -= step) {
             step = std::min(bytes, 2 * kCacheLine);

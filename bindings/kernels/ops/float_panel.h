@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kStripVectors = kRegisters / 8, kStrip = kStripVectors * kLanes;
 constexpr int kPassInputs = 6, kFewInputs = 8;
-constexpr int64_t kPanelDepth = 128;  // whole blocks of any format that is turned
+constexpr int64_t kPanelDepth = std::max(4096 / kStrip, 128);  // whole blocks of any format that is turned
 constexpr int64_t kPanelFloats = kPanelDepth * kStrip;
 
 // Lines of kStrip floats. cache_reader.h has other kinds of line.
@@ -43,11 +43,19 @@ PYLLAMA_KERNEL void pass_over(const Lines &lines, int64_t depth, const float *co
         unrolled<Count>([&](auto r) { unrolled<kStripVectors>([&](auto v) { visit(sums[r][v], out.first + r * out.stride + v * kLanes); }); });
     };
     for_each_sum([&](Floats &sum, float *at) { sum = out.are_begun ? load(at) : splat(0.0f); });
-    for (int64_t i = 0; i < depth; ++i) {
-        ahead.fetch(Lines::kLineBytes);
+    const auto take_line = [&](int64_t i) {
         lines.read(i, line);
         unrolled<Count>([&](auto r) { unrolled<kStripVectors>([&](auto v) { sums[r][v] = fma(splat(inputs[r][i]), line[v], sums[r][v]); }); });
+    };
+    // Four lines a turn, or the loops' own work would rival theirs.
+    int64_t i = 0;
+    for (; i + 4 <= depth && !ahead.is_done(); i += 4) {
+        ahead.fetch(4 * Lines::kLineBytes);
+#pragma GCC unroll 4
+        for (int next = 0; next < 4; ++next) take_line(i + next);
     }
+#pragma GCC unroll 4
+    for (; i < depth; ++i) take_line(i);
     for_each_sum([&](Floats &sum, float *at) { store(at, sum); });
     given = ahead;
 }

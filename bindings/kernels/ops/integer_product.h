@@ -20,7 +20,7 @@ inline Ints start_of(const Rounded<Group::kSize> &input) { return splat(Group::k
 
 template <class Group>
 inline Floats add_group(Floats sum, Ints products, Floats scale, Floats offset, const Rounded<Group::kSize> &input) {
-    sum = fma(Dot<Group::kCodes>::finish(products), mul(scale, splat(input.scale)), sum);
+    sum = fma(Dot<Group::kIsSigned>::finish(products), mul(scale, splat(input.scale)), sum);
     if constexpr (Group::kHasOffset) sum = fma(offset, splat(input.total), sum);
     settle(sum);
     return sum;
@@ -33,7 +33,7 @@ inline void unpack(Rows rows, int64_t column, int64_t columns, Stream *ahead, Ta
     const auto take_ready = [&](auto code, Floats scale, Floats offset) {
         if (ahead) ahead->fetch(kLanes * Format::kBytes / (Format::kColumns / Group::kSize));
         Ints codes[Group::kWords];
-        unrolled<Group::kWords>([&](auto i) { codes[i] = Dot<Group::kCodes>::ready(code(i)); });
+        unrolled<Group::kWords>([&](auto i) { codes[i] = Dot<Group::kIsSigned>::ready(code(i)); });
         take(codes, scale, offset);
     };
     const size_t first = column / Format::kColumns * Format::kBytes, end = first + columns / Format::kColumns * Format::kBytes;
@@ -62,7 +62,7 @@ PYLLAMA_KERNEL void pass_over(const PanelGroup<Group> *panel, int64_t groups, co
             unrolled<Tokens>([&](auto t) {
                 unrolled<kPanelVectors>([&](auto v) {
                     const Ints before = i == 0 ? start_of<Group>(inputs[t][g]) : products[t][v];
-                    products[t][v] = Dot<Group::kCodes>::step(before, codes[v], inputs[t][g].word(i));
+                    products[t][v] = Dot<Group::kIsSigned>::step(before, codes[v], inputs[t][g].word(i));
                 });
             });
         });
@@ -124,7 +124,7 @@ class IntegerProduct {
                     unrolled<Tokens>([&](auto t) { products[t] = start_of<Group>(chunks[t][g]); });
                     unrolled<Group::kWords * Tokens>([&](auto n) {  // the tokens take turns, so that no step waits for the last
                         constexpr int i = n / Tokens, t = n % Tokens;
-                        products[t] = step_once<Group::kCodes>(products[t], codes[i], chunks[t][g].codes + 4 * i);
+                        products[t] = step_once<Group::kIsSigned>(products[t], codes[i], chunks[t][g].codes + 4 * i);
                     });
                     unrolled<Tokens>([&](auto t) { sums[t] = add_group<Group>(sums[t], products[t], scale, offset, chunks[t][g]); });
                     ++g;

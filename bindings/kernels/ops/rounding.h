@@ -26,7 +26,7 @@ PYLLAMA_KERNEL void round_groups(const float *values, int64_t count, int zero, R
     for (const auto *end = out + count; out < end; ++out, values += Group::kSize) {
         // Compared as integers, a NaN is the largest, and so becomes the scale.
         Ints largest = splat(0), sum = splat(0);
-        unrolled<kVectors>([&](auto i) { largest = max(largest, Dot<Group::kCodes>::extents(load(values + i * kLanes))); });
+        unrolled<kVectors>([&](auto i) { largest = max(largest, Dot<Group::kIsSigned>::extents(load(values + i * kLanes))); });
         const int32_t bits = max_of(largest);
         const float scale = std::max(read_as<float>(&bits), 1e-30f) * (1.0f / 127);
         const Floats inverse = splat(1 / scale);
@@ -35,7 +35,7 @@ PYLLAMA_KERNEL void round_groups(const float *values, int64_t count, int zero, R
             store_bytes(out->codes + i * kLanes, codes), sum = add(sum, codes);
         });
         out->scale = bits ? scale : 0;
-        if constexpr (Group::kIsCentred) out->start = Dot<Group::kCodes>::start(sum, zero);
+        if constexpr (Group::kIsCentred) out->start = Dot<Group::kIsSigned>::start(sum, zero);
         if constexpr (Group::kHasOffset) out->total = out->scale * float(sum_of(sum));
     }
 }
