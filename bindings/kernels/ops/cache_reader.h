@@ -8,7 +8,7 @@
 namespace pyllama {
 namespace {
 
-constexpr int64_t kRunCells = std::max(kStrip, 32);  // read together: enough to repay loading and storing the sums of their values
+constexpr int64_t kRunCells = 64;  // whole strips, read together: enough to repay loading and storing the sums of their values
 
 // One head of some cells.
 struct Cells {

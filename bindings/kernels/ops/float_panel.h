@@ -19,7 +19,7 @@ constexpr int64_t kPanelFloats = kPanelDepth * kStrip;
 
 // Lines of kStrip floats. cache_reader.h has other kinds of line.
 struct Panel {
-    static constexpr size_t kLineBytes = kCacheLine;  // to ask for, as each is used
+    static constexpr size_t kLineBytes = kStrip;  // to ask for, as each is used: two passes fetch the next panel of F16
     const float *first;
     int64_t stride;
 
@@ -64,7 +64,8 @@ PYLLAMA_KERNEL void pass_over(const Lines &lines, int64_t depth, const float *co
 template <class Lines, class Input>
 void multiply(const Lines &lines, int64_t depth, int64_t count, Input input, Sums sums, Ahead &ahead) {
     for (int64_t first = 0, size; first < count; first += size, sums.first += size * sums.stride) {
-        size = ceil_div(count - first, ceil_div(count - first, kPassInputs));
+        const int64_t left = count - first;
+        size = left > 2 * kPassInputs ? kPassInputs : left > kPassInputs ? ceil_div(left, 2) : left;
         with_constant<kPassInputs>(size, [&](auto rows) {
             const float *inputs[rows];
             for (int r = 0; r < rows; ++r) inputs[r] = input(first + r);
