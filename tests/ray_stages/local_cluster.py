@@ -13,6 +13,7 @@ ENVIRONMENT = {
     # 8.8.8.8 would be reached, even when it is given 127.0.0.1, and listens on every interface.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),  # or Ray leaves one in the home folder
+    "RAY_worker_niceness": "0",  # at Ray's 15, other work on the machine starves the actors for minutes
 }
 
 
