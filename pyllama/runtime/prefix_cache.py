@@ -58,10 +58,13 @@ class PrefixCache:
 
     def find(self, tokens: list[int], limit: int, blend: Hashable = ()) -> Match:
         """The most that any slot can supply of the first `limit` tokens. Idle slots win ties."""
-        usable = (slot for slot in self.slots if slot.shareable and slot.blend == blend)
-        slots = sorted(usable, key=lambda slot: slot.busy)
+        slots = sorted(self._usable(blend), key=lambda slot: slot.busy)
         matches = (self._match(s, min(common_prefix(s.tokens, tokens), limit)) for s in slots)
         return max(matches, key=lambda match: match.length, default=Match())
+
+    def fork(self, tokens: list[int], blend: Hashable = ()) -> int:
+        """Where `tokens` part from all that is held, whether or not memory can rewind to there."""
+        return max((common_prefix(s.tokens, tokens) for s in self._usable(blend)), default=0)
 
     def take(self, match: Match, blend: Hashable = (), *, shareable: bool) -> Slot:
         """A slot that holds the matched tokens, or none if the engine had no room to rewind."""
@@ -132,6 +135,9 @@ class PrefixCache:
         for victim in sorted(self.slots, key=lambda slot: (slot.busy, slot.last_used)):
             while victim.checkpoints and self._is_over_allowance():
                 del victim.checkpoints[0]
+
+    def _usable(self, blend: Hashable) -> list[Slot]:
+        return [slot for slot in self.slots if slot.shareable and slot.blend == blend]
 
     def _is_over_allowance(self) -> bool:
         sizes = self.checkpoint_sizes

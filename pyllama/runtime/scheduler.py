@@ -36,7 +36,7 @@ class Running:
     """Positions at which a step must end, for a checkpoint or for a request that shares them."""
     streaming: bool = False
     pinned: int = 0
-    """The position of a checkpoint that the next requests are known to start from."""
+    """The position of a checkpoint that the next requests are likely to start from."""
 
     def demand(self) -> Demand:
         held = len(self.slot.tokens)
@@ -171,6 +171,8 @@ class Scheduler:
         self._leaders.pop(job, None)
         if job.cache and self._follow(job, match.length + _WORTH_WAITING):
             return None
+        checkpointed = job.cache and self.cache.uses_checkpoints
+        fork = min(self.cache.fork(job.tokens, blend), job.wanted - 1) if checkpointed else 0
         slot = self.cache.take(match, blend, shareable=job.cache)
         request = self.admitted[job] = Running(job, slot, None)
         if not tally.started:
@@ -178,8 +180,8 @@ class Scheduler:
             job.channel.on_change()
         job.seat(self.context, slot.seq)
         request.drafter = self._new_drafter() if self._new_drafter and job.max_draft else None
-        if job.cache and self.cache.uses_checkpoints:
-            request.pinned = job.wanted - 1 if isinstance(job, Scoring) else 0
+        if checkpointed:
+            request.pinned = job.wanted - 1 if isinstance(job, Scoring) else fork
             cuts = (*checkpoints.cuts(job.n_prompt), request.pinned)
             request.cuts = {cut for cut in cuts if cut > len(slot.tokens)}
             self.cache.add_checkpoint(slot, job.n_prompt, request.pinned)

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from graphs import FLOATS, QUANTIZED, Graph, needs_kernels, random_matrix, same_bits
 
+from pyllama.core import kernels
+
 pytestmark = needs_kernels
 every_format = pytest.mark.parametrize("kind", QUANTIZED + FLOATS, ids=lambda kind: kind.name)
 
@@ -21,7 +23,7 @@ def multiply(stored, kind, inputs, choices=None, threads=1):
 
 def in_range(codes, kind):
     """On AVX2, the inputs of these also keep the sum of each pair within 8 bits."""
-    if kind.name in ("Q8_0", "IQ4_NL", "IQ4_XS"):
+    if kernels.chosen() == "avx2" and kind.name in ("Q8_0", "IQ4_NL", "IQ4_XS"):
         first = codes[..., ::2]
         codes[..., 1::2] = np.clip(codes[..., 1::2], -127 - first, 127 - first)
     return codes
