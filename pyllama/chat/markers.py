@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from pyllama.errors import InvalidArgumentError
 
+Parts = Sequence[tuple[str, bool]]
+"""A rendered text's parts, each with whether it came from the user."""
 _SENTINELS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # reserved for programs' internal use
 
 
@@ -36,17 +38,18 @@ class Markers:
             pieces[-1:] = [stem, pieces[-1][len(stem) :]]
         return sentinel.join(pieces)
 
-    def unguard(self, parts: Sequence[tuple[str, bool]], sentinel: str) -> list[str]:
-        """The rendered text, cut wherever a marker would span a sentinel.
-
-        Parts are paired with whether they came from the user. A template's filters can make a new
-        marker in those, as by deleting a word from the middle of one, so they are searched again.
+    def searched(self, parts: Parts, sentinel: str) -> str:
+        """A template's filters can make a new marker in a user's text, as by deleting a word from
+        the middle of one, so that is searched again once it is rendered.
         """
         runs = itertools.groupby(parts, lambda part: part[1])
         joined = (("".join(text for text, _ in run), is_input) for is_input, run in runs)
-        rendered = "".join(
+        return "".join(
             sentinel.join(self.split(text)) if is_input else text for text, is_input in joined
         )
+
+    def unguard(self, rendered: str, sentinel: str) -> list[str]:
+        """The rendered text, cut wherever a marker would span a sentinel."""
         pieces = rendered.replace(_as_json(sentinel), sentinel).split(sentinel)
         text, seams = "".join(pieces), list(itertools.accumulate(map(len, pieces[:-1])))
         cuts = set()
@@ -75,7 +78,13 @@ def sentinel_for(text: str) -> str:
     for sentinel in _SENTINELS:
         if sentinel not in text and _as_json(sentinel) not in text:
             return sentinel
-    raise InvalidArgumentError("the text holds all of U+FDD0 to U+FDEF, which are not characters")
+    raise InvalidArgumentError(
+        "the text holds too many of U+FDD0 to U+FDEF, which are not characters"
+    )
+
+
+def without(rendered: str, sentinel: str) -> str:
+    return rendered.replace(_as_json(sentinel), "").replace(sentinel, "")
 
 
 def _as_json(sentinel: str) -> str:

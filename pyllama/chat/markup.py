@@ -1,6 +1,7 @@
 """Learns the markup around a reply's parts, by rendering made-up replies and looking at them."""
 
 import itertools
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.channel import Piece
 from pyllama.runtime.reasoning import Frame
 
-_REASONING, _ANSWER = "reasoning_2468", "answer_2468"
+_REASONING, _ANSWER, _NAME = "reasoning_2468", "answer_2468", "name_2468"
 _BLANKS = ("\n", "\n\n", " ")
 _HI = {"role": "user", "content": "Hi"}
 _LONGEST_OPENING = 160
@@ -64,18 +65,21 @@ class Markup:
         """What comes before a tool's name: the least that the parser takes as a call, with no text."""
         if self._surroundings()[2].strip():
             return []  # every part of such a reply is a message, and a call has several ways in
-        name = self._inputs.tools[0]["function"]["name"]
+        tool = self._inputs.tools[0]["function"]
+        name, arguments = tool["name"], {"a": 1} if tool["parameters"]["properties"] else {}
         call = {
             "id": "call12345",
             "type": "function",
-            "function": {"name": name, "arguments": '{"a": 1}'},
+            "function": {"name": _NAME, "arguments": json.dumps(arguments)},
         }
         result = {"role": "tool", "content": _ANSWER, "tool_call_id": "call12345", "name": "x"}
         written = self._render([{"role": "assistant", "tool_calls": [call]}, result], False)
         turn = (
             "".join(text for text, _ in written.parts).rpartition(_REASONING)[2] if written else ""
         )
-        before, found, after = turn.partition(_ANSWER)[0].rpartition(name)
+        # The real name may also be a word of the markup.
+        before, found, after = turn.partition(_ANSWER)[0].rpartition(_NAME)
+        before = before.replace(_NAME, name)
         closing = self._ends[0] if self._is_open else ""
         for length in range(min(len(before), _LONGEST_OPENING) + 1 if found else 0):
             opening = before[len(before) - length :]

@@ -4,14 +4,15 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pyllama.chat.markers import sentinel_for
+from pyllama.chat.guard import Guard
 from pyllama.chat.markup import Markup
 from pyllama.chat.media_parts import Places
 from pyllama.chat.messages import map_strings
-from pyllama.chat.prompt import Encoder, Prompt, Raw
-from pyllama.chat.templates import Template, TemplateInfo
+from pyllama.chat.prompt import Encoder, Prompt
+from pyllama.chat.reshaping import reshaped
+from pyllama.chat.templates import Template, TemplateInfo, has_calls
 from pyllama.core.media import Media
 from pyllama.core.model import ModelFile
 from pyllama.core.projector import Projection, Projector
@@ -37,50 +38,52 @@ class Renderer:
         own = model.metadata.get("tokenizer.chat_template")
         for_tools = None if source else model.metadata.get("tokenizer.chat_template.tool_use")
         self._plain = Template(model.vocab, source or own or for_tools)
-        self._with_tools = Template(model.vocab, for_tools) if for_tools else self._plain
+        self._for_tools = Template(model.vocab, for_tools) if for_tools else self._plain
 
     @cached_property
     def encoder(self) -> Encoder:
-        templates = {self._plain, self._with_tools} if self._vocab.user_defined_tokens else ()
+        templates = (
+            {self._plain, self._for_tools.with_calls} if self._vocab.user_defined_tokens else ()
+        )
         texts = [text for template in templates for text in (template.source, *template.samples())]
         return Encoder(self._vocab, self._n_ctx, "\n".join(texts))
 
     def template_for(self, inputs: Inputs) -> Template:
-        uses_tools = inputs.tools or any("tool_calls" in message for message in inputs.messages)
-        return self._with_tools if uses_tools else self._plain
+        return self._for_tools.with_calls if inputs.tools or has_calls(inputs) else self._plain
 
     def render(self, inputs: Inputs) -> Rendered:
         template, encoder = self.template_for(inputs), self.encoder
         places = Places(inputs.messages)
-        inputs = template.showing(inputs._replace(messages=places.messages))
+        inputs = template.describing_tools(inputs._replace(messages=places.messages))
         data = [list(inputs.messages), list(inputs.tools), inputs.variables]
         flat = json.dumps(data, ensure_ascii=False)
         encoder.require_plausible(len(flat))
-        sentinel, raw = sentinel_for(flat), []
+        steps = template.steps_for(inputs)
 
-        def guard(text: str) -> str:
-            if isinstance(text, Raw):
-                raw.append(text)
-                return text
-            return encoder.markers.guard(text, sentinel)
+        def apply(messages: Any, tools: Any, variables: Any) -> Rendering:
+            messages = reshaped(messages, steps)
+            return template.apply(
+                inputs._replace(messages=messages, tools=tools, variables=variables)
+            )
 
-        messages, tools, variables = guarded = map_strings(data, guard)
-        rendering = template.apply(
-            inputs._replace(messages=messages, tools=tools, variables=variables)
-        )
-        parts = [(text, is_input and not raw) for text, is_input in rendering.parts]
+        guard = Guard(encoder.markers, flat)
+        rendering = apply(*(guarded := map_strings(data, guard.hiding)))
+        if guard.has_hidden_raw and not guard.sees_new_markers(rendering.parts):
+            # Templates look for markers too, as to drop earlier reasoning.
+            rendering = apply(*(guarded := map_strings(data, guard.sparing_raw)))
+            parts = [(text, False) for text, _ in rendering.parts]
+        else:
+            parts = rendering.parts
         if not inputs.opens_reply:
             parts = _without_end(parts, len(rendering.generation_prompt))
-        pieces = encoder.markers.unguard(parts, sentinel)
+        pieces = guard.pieces(parts)
         if places:
             prompt = self._with_media(places.split(pieces), partial(encoder.pieces, special=True))
         else:
             prompt = Prompt("".join(pieces), encoder.with_bos(encoder.pieces(pieces, special=True)))
-        if len(inputs.messages) == 1 and inputs.messages[0]["role"] == "system":
-            _require_in(prompt, inputs)
         # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
         reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
-        syntax = template.apply(inputs) if reaches_syntax else rendering
+        syntax = apply(*data) if reaches_syntax else rendering
         return Rendered(replace(prompt, _syntax=syntax) if inputs.opens_reply else prompt, syntax)
 
     def joined(self, parts: Sequence[str | Media]) -> Prompt:
@@ -91,7 +94,7 @@ class Renderer:
     def info(self) -> TemplateInfo | None:
         """Tools are those of the template that would render them."""
         try:
-            plain, calling = self._plain.info, self._with_tools.info
+            plain, calling = self._plain.info, self._for_tools.with_calls.info
         except (UnsupportedError, InvalidArgumentError):
             return None
         return replace(
@@ -138,10 +141,3 @@ def _without_end(parts: list[tuple[str, bool]], length: int) -> list[tuple[str, 
             return [*parts, (text[:-length], is_input)]
         length -= len(text)
     return parts
-
-
-def _require_in(prompt: Prompt, inputs: Inputs) -> None:
-    """With no system role, upstream puts the text into the next message, or drops it."""
-    content = inputs.messages[0]["content"]
-    if isinstance(content, str) and content.strip() not in prompt.text:
-        raise UnsupportedError("this chat template cannot show a system message on its own")

@@ -3,14 +3,16 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pyllama import _checks
-from pyllama.chat import clock
+from pyllama.chat import call_syntax, clock
 from pyllama.chat.messages import Message
+from pyllama.chat.outline import Outline
+from pyllama.chat.prompt import Raw
+from pyllama.chat.reshaping import Step, as_parts, fewest_steps, reshaped
 from pyllama.core.template import CompiledTemplate, Inputs, Rendering, built_in_names
 from pyllama.core.vocab import Vocab
 from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
@@ -19,6 +21,7 @@ TemplateLike = str | os.PathLike[str]
 MAX_TEMPLATE_BYTES = 2**20
 
 _PROBE = "probe_1357"
+_SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Hi"}
 _ANSWER = {"role": "assistant", "content": "Hello"}
 _TOOL = {
@@ -48,17 +51,10 @@ def _result(text: str) -> Message:
     return {"role": "tool", "content": text, "tool_call_id": "call12345", "name": "lookup"}
 
 
-# For each thing that a template may be unable to show, a request whose rendering must hold the probe.
-_PROBES = {
-    "a system message": Inputs([{"role": "system", "content": _PROBE}, _USER]),
-    "a later system message": Inputs(
-        [_USER, _ANSWER, {"role": "system", "content": _PROBE}, _USER]
-    ),
-    "an assistant message": Inputs([_USER, {"role": "assistant", "content": _PROBE}, _USER]),
-    "a tool call": Inputs([_USER, _calling(f'{{"word": "{_PROBE}"}}'), _result("Yes")], [_TOOL]),
-    "a tool message": Inputs([_USER, _calling('{"word": "a"}'), _result(_PROBE)], [_TOOL]),
-    "tools": Inputs([_USER], [{**_TOOL, "function": {**_TOOL["function"], "name": _PROBE}}]),  # type: ignore[dict-item]
-}
+_WITH_TOOLS = Inputs([_USER], [{**_TOOL, "function": {**_TOOL["function"], "name": _PROBE}}])  # type: ignore[dict-item]
+_WITH_A_CALL = Inputs([_USER, _calling(f'{{"word": "{_PROBE}"}}'), _result("Yes")], [_TOOL])
+_SAMPLES = (_WITH_TOOLS, _WITH_A_CALL, Inputs([_SYSTEM, _USER, _ANSWER, _USER]))
+_SHAPES_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -108,10 +104,12 @@ def _sized(data: bytes) -> str:
 class Template:
     """It is compiled on first use, so that a broken one does not stand in the way of `complete`."""
 
-    def __init__(self, vocab: Vocab, source: Any) -> None:
+    def __init__(self, vocab: Vocab, source: Any, instruction: str = "") -> None:
+        """`instruction` tells the model how to call a tool, where it may not know."""
         self._vocab = vocab
         self.source = source if isinstance(source, str) else ""
-        self._shown: dict[str, bool] = {}
+        self._instruction = instruction
+        self._steps: dict[str, list[Step]] = {}  # replaced whole, since threads share it
 
     @cached_property
     def compiled(self) -> CompiledTemplate:
@@ -126,6 +124,16 @@ class Template:
             raise UnsupportedError(f"the chat template does not compile: {error}") from None
 
     @cached_property
+    def with_calls(self) -> "Template":
+        """Itself if it has a syntax for tool calls, or cannot be given one."""
+        with contextlib.suppress(UnsupportedError):
+            if self.compiled.is_jinja and not self._shows_calls:
+                instruction = call_syntax.syntax_for(self.source).instruction
+                taught = Template(self._vocab, call_syntax.with_calls(self.source), instruction)
+                return taught if taught._shows_calls else self
+        return self
+
+    @cached_property
     def _with_clock(self) -> CompiledTemplate:
         source = clock.stopped(self.source)
         return self.compiled if source == self.source else Template(self._vocab, source).compiled
@@ -138,8 +146,8 @@ class Template:
             source=self.source,
             is_jinja=compiled.is_jinja,
             system_role=compiled.has_system_role,
-            tools=self._shows("tools") or self._can_describe_tools(),
-            tool_calls=self._shows("a tool call"),
+            tools=self._shows_calls,
+            tool_calls=self._shows_calls,
             parallel_tool_calls=compiled.calls_tools and compiled.calls_in_parallel,
             reasoning=bool(syntax.reasoning_ends),
         )
@@ -162,36 +170,68 @@ class Template:
             reason = str(error).strip().rpartition("\n")[2]  # the rest quotes the template
             raise InvalidArgumentError(f"the chat template refused the request: {reason}") from None
 
-    def showing(self, inputs: Inputs) -> Inputs:
-        """Many templates pass over what they do not know, and the model would answer without it."""
-        if inputs.tools and not self._shows("tools"):
-            if not self._can_describe_tools():
-                raise UnsupportedError("this chat template cannot show tools")
-            return self.showing(inputs._replace(tools=()))._replace(
-                messages=_with_tools_described(inputs), tools=inputs.tools
-            )
-        needs: dict[str, str] = {}
-        for index, message in enumerate(inputs.messages):
-            needs |= {
-                need: f"messages[{index}]" for need in _needs(index, message) if need not in needs
-            }
-        for need, place in needs.items():
-            if not self._shows(need):
-                raise UnsupportedError(f"{place} has {need}, which this chat template cannot show")
-        return inputs
+    def describing_tools(self, inputs: Inputs) -> Inputs:
+        """Some templates know the syntax of a call, but leave the tools to the system message."""
+        if (inputs.tools or has_calls(inputs)) and not self._shows_calls:
+            raise UnsupportedError("this chat template cannot show tools, or calls of them")
+        if not inputs.tools or self._shows_tools:
+            return inputs
+        lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in inputs.tools)
+        parts = as_parts("\n".join(["You can call these tools:", *lines]))
+        parts += as_parts(Raw(self._instruction)) if self._instruction else []
+        first, *rest = inputs.messages
+        if first["role"] not in ("system", "developer"):
+            return inputs._replace(messages=[{"role": "system", "content": parts}, first, *rest])
+        parts[0]["text"] = f"\n{parts[0]['text']}"
+        content = [*as_parts(first["content"]), *parts]
+        return inputs._replace(messages=[{**first, "content": content}, *rest])
+
+    def steps_for(self, inputs: Inputs) -> list[Step]:
+        """How to reshape the history: many templates refuse, or pass over, what they do not know."""
+        outline = Outline([dict(message) for message in inputs.messages])
+        tools = [_TOOL] if inputs.tools else []
+        shape = inputs._replace(
+            messages=outline.messages, tools=tools, tool_choice="auto", now=None
+        )
+        key = json.dumps(shape)
+        if (steps := self._steps.get(key)) is None:
+            steps = self._find_steps(shape, outline)
+            self._steps = {**dict(list(self._steps.items())[-_SHAPES_KEPT:]), key: steps}
+        return steps
 
     def samples(self) -> list[str]:
         """Some of its output: it may build a marker, from a role for instance, and never spell it."""
-        return [self._try(inputs) for inputs in _PROBES.values()] if self.source else []
+        return [self._try(inputs) for inputs in _SAMPLES] if self.source else []
 
-    def _can_describe_tools(self) -> bool:
-        return self._shows("a tool call") and self._shows("a system message")
+    def _find_steps(self, shape: Inputs, outline: Outline) -> list[Step]:
+        def rendered(messages: list[Message]) -> str | None:
+            with contextlib.suppress(InvalidArgumentError):
+                return "".join(
+                    text for text, _ in self.apply(shape._replace(messages=messages)).parts
+                )
+            return None
 
-    def _shows(self, need: str) -> bool:
-        if need not in self._shown:
-            possible = self.compiled.calls_tools or need not in ("tools", "a tool call")
-            self._shown[need] = possible and _PROBE in self._try(_PROBES[need])
-        return self._shown[need]
+        def is_shown(messages: list[Message]) -> bool:
+            text = rendered(messages)
+            return text is not None and outline.first_lost(text) is None
+
+        if is_shown(outline.messages):
+            return []
+        steps = fewest_steps(outline.messages, is_shown)
+        if (text := rendered(reshaped(outline.messages, steps))) is None:
+            return []  # it objects to something else, and will say what
+        if (lost := outline.first_lost(text)) is not None:
+            role = outline.messages[lost]["role"]
+            raise UnsupportedError(f"this chat template leaves out a message of the role {role!r}")
+        return steps
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return _PROBE in self._try(_WITH_TOOLS)
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return self.compiled.calls_tools and _PROBE in self._try(_WITH_A_CALL)
 
     def _try(self, inputs: Inputs) -> str:
         with contextlib.suppress(UnsupportedError, EngineError):
@@ -200,24 +240,5 @@ class Template:
         return ""
 
 
-def _with_tools_described(inputs: Inputs) -> list[Mapping[str, Any]]:
-    """Some templates know the syntax of a call, but leave the tools to the system message."""
-    lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in inputs.tools)
-    text = "\n".join(["You can call these tools:", *lines])
-    first, *rest = inputs.messages
-    if first["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": text}, first, *rest]
-    given = first["content"]
-    parts = [{"type": "text", "text": given}] if isinstance(given, str) else given
-    return [{**first, "content": [*parts, {"type": "text", "text": f"\n{text}"}]}, *rest]
-
-
-def _needs(index: int, message: Mapping[str, Any]) -> list[str]:
-    match message["role"]:
-        case "system" | "developer":
-            return ["a later system message" if index else "a system message"]
-        case "assistant":
-            return ["a tool call" if "tool_calls" in message else "an assistant message"]
-        case "tool":
-            return ["a tool message"]
-    return []
+def has_calls(inputs: Inputs) -> bool:
+    return any("tool_calls" in message for message in inputs.messages)

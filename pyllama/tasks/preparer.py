@@ -37,6 +37,7 @@ Options = Mapping[str, Any]
 _SMALLEST_SHIFT = 4
 # For Qwen's syntax, upstream repeats this rule even when asked for a single call.
 _REPEATED_CALL = re.compile(r"^(tool-calls ::= \(tool-call\?? space\))\+$", re.MULTILINE)
+_ANY_OTHER_TOOL = " | tool-undeclared"  # which it allows in LFM2's
 
 
 class Preparer:
@@ -215,7 +216,7 @@ class Preparer:
         """Keeps calls to the template's syntax. A lazy grammar waits for one to begin."""
         required, grammar = inputs.tool_choice == "required", Constraint()
         is_lazy = bool(syntax.trigger_tokens or syntax.trigger_patterns)
-        if text := syntax.grammar:
+        if text := syntax.grammar.replace(_ANY_OTHER_TOOL, ""):
             if not inputs.parallel_tool_calls:
                 text = _REPEATED_CALL.sub(r"\1", text)
             state = GrammarState(

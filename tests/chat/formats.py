@@ -12,6 +12,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 
 TEMPLATES = UPSTREAM / "models" / "templates"
+CHAT_TEMPLATES = sorted(p.stem for p in TEMPLATES.glob("*.jinja") if not p.stem.endswith("-tts"))
 _MARKER = re.compile(r"<\|[\w▁]+\|>|<｜[^｜]+｜>|\[/?[A-Z_]{4,}\]")
 _ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 
@@ -34,6 +35,8 @@ def open_llm(name, **options):
         _ADDED.findall(source), "user"
     )
     extra = {text: kind for text, kind in extra.items() if not text.startswith("<|im_")}
+    if "<|tool_list_start|>" in extra:
+        extra |= dict.fromkeys(["<|tool_call_start|>", "<|tool_call_end|>"], "control")
     if "<|channel|>" in extra:
         extra["<|constrain|>"] = "control"
     return pl.LLM(tiny_model("llama", template=source, extra_tokens=extra), **EXACT, **options)
@@ -105,6 +108,25 @@ FORMATS = {
         "I ought to look.</think><｜tool▁calls▁begin｜>"
         f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{_OSLO}<｜tool▁call▁end｜>"
         f"<｜tool▁call▁begin｜>weather<｜tool▁sep｜>{_LODZ}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        2,
+        reasoning="I ought to look.",
+    ),
+    "granite3": Format(
+        "ibm-granite-granite-3.3-2B-Instruct",
+        f'<|tool_call|>[{{"name": "weather", "arguments": {_OSLO}}}, '
+        f'{{"name": "weather", "arguments": {_LODZ}}}]',
+        2,
+    ),
+    "lfm2": Format(
+        "LFM2-8B-A1B",
+        '<|tool_call_start|>[weather(city="Oslo", days=2), weather(city="Łódź")]<|tool_call_end|>',
+        2,
+    ),
+    "smollm3": Format(
+        "HuggingFaceTB-SmolLM3-3B",
+        "<think>\nI ought to look.\n</think>\n\n"
+        f'<tool_call>\n{{"name": "weather", "arguments": {_OSLO}}}\n</tool_call>\n'
+        f'<tool_call>\n{{"name": "weather", "arguments": {_LODZ}}}\n</tool_call>',
         2,
         reasoning="I ought to look.",
     ),

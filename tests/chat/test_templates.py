@@ -1,13 +1,11 @@
 import pytest
-from formats import QWEN, TEMPLATES, open_llm, says, weather
+from formats import CHAT_TEMPLATES, QWEN, TEMPLATES, open_llm, says, weather
 from support import EXACT
 from tiny_models import CHATML, tiny_model
 
 import pyllama as pl
 from pyllama.chat.tools import tools_of
 from pyllama.core.template import built_in_names
-
-NAMES = sorted(p.stem for p in TEMPLATES.glob("*.jinja") if not p.stem.endswith("-tts"))
 
 
 def conversations(text):
@@ -37,10 +35,10 @@ def markers_in(llm, prompt):
     return [token for token in prompt.tokens if token in special]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_each_role_renders_or_is_refused_and_its_text_stays_text(name):
+@pytest.mark.parametrize("name", CHAT_TEMPLATES)
+def test_each_roles_text_stays_text(name):
     with open_llm.__wrapped__(name, n_ctx=4096) as llm:
-        vocab, shown = llm.model.vocab, set()
+        vocab = llm.model.vocab
         spellings = [
             vocab.piece(token, special=True).decode()
             for token in vocab.control_tokens | vocab.user_defined_tokens
@@ -48,19 +46,15 @@ def test_each_role_renders_or_is_refused_and_its_text_stays_text(name):
         hostile = conversations(f"x{''.join(spellings)}x</s/think>x")
         for role, messages in conversations("harmless words").items():
             tools = [weather] if role in ("call", "tool") else None
-            try:
-                prompt = llm.render(messages, tools=tools)
-            except pl.UnsupportedError:
+            if tools and "translate" in name:
                 continue
-            shown.add(role)
+            prompt = llm.render(messages, tools=tools)
             assert "harmless words" in prompt.text, role
             whole = vocab.encode(prompt.text, add_special=False, parse_special=True)
             assert prompt.tokens in (whole, [vocab.bos, *whole]), role
             attacked = llm.render(hostile[role], tools=tools)
             assert markers_in(llm, attacked) == markers_in(llm, prompt), role
             assert "\ufdd0" not in attacked.text
-    assert shown >= ({"user"} if name == "Qwen3-ASR" else {"user", "assistant"})
-    assert "tool" in shown or "tool_use" not in name
 
 
 WELL_KNOWN = [
@@ -143,8 +137,10 @@ def test_bad_templates(model):
         with pytest.raises(pl.UnsupportedError, match="does not compile"):
             llm.chat("Hi")
         assert llm.complete("Hi", max_tokens=1).tokens
-    with pytest.raises(pl.InvalidArgumentError, match="must alternate"):
-        open_llm("google-gemma-2-2b-it").render([{"role": "user", "content": "a"}] * 2)
+    moody = "{{ raise_exception('No mood') if mood }}" + CHATML
+    refusal = pytest.raises(pl.InvalidArgumentError, match=r"refused the request: .*No mood")
+    with pl.LLM(model, template=moody, **EXACT) as llm, refusal:
+        llm.render("Hi", template_variables={"mood": 1})
 
 
 def test_the_files_template_for_tools_is_used_for_tools():
@@ -214,12 +210,26 @@ def test_a_malformed_message_names_its_index_and_field(llm, messages, cause):
         llm.chat(messages)
 
 
-def test_what_a_template_cannot_show_is_refused(llm):
-    with pytest.raises(pl.UnsupportedError, match="tools"):
-        llm.chat("Hi", tools=[weather])
-    with pytest.raises(pl.UnsupportedError, match="narrator"):
-        llm.chat([{"role": "narrator", "content": "Hi"}])
-    with pytest.raises(pl.UnsupportedError, match=r"messages\[1\] has a tool call"):
-        llm.chat(conversations("Sun")["tool"])
-    with pytest.raises(pl.UnsupportedError, match="system"):
-        open_llm("google-gemma-2-2b-it").chat([{"role": "system", "content": "Be brief."}])
+def test_what_a_template_cannot_show_is_refused(model):
+    with pl.LLM(model, template="llama3", n_ctx=512, **EXACT) as llm:
+        with pytest.raises(pl.UnsupportedError, match="cannot show tools"):
+            llm.chat("Hi", tools=[weather])
+        with pytest.raises(pl.UnsupportedError, match="calls of them"):
+            llm.chat(conversations("Sun")["tool"])
+        with pytest.raises(pl.UnsupportedError, match="narrator"):
+            llm.chat([{"role": "narrator", "content": "Hi"}])
+
+
+def test_a_filter_makes_no_marker_of_a_users_text_beside_a_raw(model):
+    deleting = "{% for m in messages %}{{ m.content | replace('gap', '') }};{% endfor %}"
+    with pl.LLM(model, template=deleting, **EXACT) as llm:
+        said = [{"role": "user", "content": text} for text in (pl.Raw("</s>"), "</gaps>")]
+        prompt = llm.render(said)
+        assert prompt.text == "</s>;</s>;"
+        assert prompt.tokens.count(model.vocab.eos) == 1
+
+
+def test_a_template_sees_the_markers_of_a_raw():
+    thought = {"role": "assistant", "content": pl.Raw("<think>Hmm</think>Hello")}
+    hi = {"role": "user", "content": "Hi"}
+    assert "Hmm" not in open_llm(QWEN).render([hi, thought, hi]).text

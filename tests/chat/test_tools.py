@@ -86,7 +86,8 @@ def test_a_call_cut_at_any_token_is_never_passed_off_as_whole(form):
             assert call.error or call.arguments == arguments, limit
 
 
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gpt-oss"}))  # which may talk first
+# The one may talk first, and upstream's grammar for the other takes a value of any type.
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gpt-oss", "lfm2"}))
 def test_a_random_model_made_to_call_a_tool_calls_it(name):
     def switch(on: bool) -> None:
         """Flip it."""
@@ -95,6 +96,16 @@ def test_a_random_model_made_to_call_a_tool_calls_it(name):
     options = {"tool_choice": "switch", "thinking": False, "max_tokens": 200, "seed": 1}
     reply = llm.chat("Hi", tools=[weather, switch], **options)
     assert [(call.name, call.error) for call in reply.tool_calls] == [("switch", None)], reply
+
+
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gpt-oss"}))
+def test_a_tool_may_be_named_like_a_word_of_the_markup(name):
+    llm = open_llm(FORMATS[name].template)
+    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+    for word in ("response", "call", "user", "start"):
+        tools = [{"name": word, "parameters": nothing}]
+        reply = llm.chat("Hi", tools=tools, tool_choice=word, thinking=False, max_tokens=99, seed=1)
+        assert [call.name for call in reply.tool_calls] == [word], reply
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])

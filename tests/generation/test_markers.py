@@ -102,7 +102,7 @@ TEXT = st.text("<a|> ", max_size=8)
 def test_no_piece_of_users_text_holds_a_marker(spellings, first, second):
     markers, sentinel = Markers(spellings), sentinel_for("")
     pieces = markers.unguard(
-        [(markers.guard(text, sentinel), False) for text in (first, second)], sentinel
+        "".join(markers.guard(text, sentinel) for text in (first, second)), sentinel
     )
     assert "".join(pieces) == first + second
     assert not any(spelling in piece for spelling in spellings for piece in pieces)

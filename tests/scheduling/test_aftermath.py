@@ -42,7 +42,12 @@ def test_after_each_refusal_the_next_answer_is_as_on_a_fresh_model(any_model, tm
             (invalid, llm.complete, PROMPT, {"grammar": 'root ::= "a'}),
             (invalid, llm.complete, PROMPT, {"schema": {"pattern": "("}}),
             (pl.ContextFullError, llm.complete, PROMPT * 2, {}),
-            (pl.UnsupportedError, llm.chat, "Hi", {"tools": [{"name": "ring"}]}),
+            (
+                pl.UnsupportedError,
+                llm.chat,
+                "Hi",
+                {"tools": [{"name": "ring"}], "template": "llama3"},
+            ),
             (pl.UnsupportedError, llm.chat, [image], {}),
             (KeyError, llm.complete, PROMPT, {"sampler": fail}),
             *((pl.StateError, llm.load_state, file, {}) for file in (path, short, foreign)),

@@ -62,7 +62,7 @@ def test_texts_that_take_turns_each_keep_their_cache(any_model):
 
 @pytest.mark.parametrize("parallel", [1, 4])
 def test_a_prefix_that_two_prompts_shared_is_reused_whole_from_then_on(any_model, parallel):
-    prompts = [random_tokens(300) + [seed] + random_tokens(250, seed) for seed in range(1, 6)]
+    prompts = [[*random_tokens(300), seed, *random_tokens(250, seed)] for seed in range(1, 6)]
     with pl.LLM(any_model, n_ctx=1024, parallel=parallel, **EXACT) as llm:
         cached = [check(llm, prompt).usage.cached_tokens for prompt in prompts]
     assert cached[2:] == [300] * 3

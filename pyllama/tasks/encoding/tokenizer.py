@@ -85,7 +85,7 @@ class Tokenizer:
             text if isinstance(text, Raw) else markers.guard(text, sentinel) for text in texts
         ]
         rendered = _PLACEHOLDER.sub(lambda found: guarded[_PLACEHOLDERS.index(found[0])], template)
-        tokens = self._encoder.pieces(markers.unguard([(rendered, False)], sentinel), special=True)
+        tokens = self._encoder.pieces(markers.unguard(rendered, sentinel), special=True)
         return self._encoder.with_bos(tokens)
 
     def _spell(self, tokens: list[int], original: str) -> str:

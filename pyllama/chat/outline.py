@@ -1,0 +1,41 @@
+"""A history with a known word in place of each text, so that what a template drops can be seen."""
+
+import json
+import re
+from typing import Any
+
+from pyllama.chat.messages import Message
+
+_WORD = re.compile(r"word\d+x")
+_PRINTED_PART = re.compile(r"""text\\?["']: ?\\?["']word\d+x""")
+
+
+class Outline:
+    def __init__(self, messages: list[Message]) -> None:
+        self._places: dict[str, int] = {}
+        self.messages = [self._message(index, message) for index, message in enumerate(messages)]
+
+    def first_lost(self, rendered: str) -> int | None:
+        """The index of a message that is not all there, or is printed as data."""
+        shown = set(_WORD.findall(_PRINTED_PART.sub("", rendered)))
+        return next((index for word, index in self._places.items() if word not in shown), None)
+
+    def _message(self, index: int, message: Message) -> Message:
+        def word() -> str:
+            self._places[text := f"word{len(self._places)}x"] = index
+            return text
+
+        def stand_in(content: Any) -> Any:
+            if isinstance(content, list):
+                return [{**part, "text": stand_in(part["text"])} for part in content]
+            return content and word()
+
+        outlined = {**message, "content": stand_in(message["content"])}
+        if message.get("reasoning_content"):  # which templates drop on purpose
+            outlined["reasoning_content"] = "Hmm"
+        if calls := message.get("tool_calls"):
+            outlined["tool_calls"] = [
+                {**call, "function": {**call["function"], "arguments": json.dumps({"a": word()})}}
+                for call in calls
+            ]
+        return outlined
