@@ -55,7 +55,7 @@ class Pyllama(Contender):
         return pl.Embedder(self.encoder, threads=THREADS)
 
     def chat(self, text: str, **options: Any) -> Answer:
-        reply = self.llm.chat(text, **options)
+        reply = self.llm.chat(text, show_schema=False, **options)  # the peers do not show it
         return Answer(reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.text)
 
     def stream(self, text: str, on_text: Callable[[str], object], **options: Any) -> None:

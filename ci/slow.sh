@@ -3,4 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+python build.py native
+.venv/bin/pip install --quiet --group convert
 python build.py test -m "slow and not gpu" --numprocesses=logical --maxprocesses=4 "$@"

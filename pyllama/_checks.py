@@ -7,7 +7,7 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,6 +18,7 @@ T = TypeVar("T")
 INT32_MAX = 2**31 - 1
 MAX_SPECIFICATION = 2**18
 MAX_DEPTH = 64
+MAX_ITERATED = 2**22
 # The other surrogates stand for undecodable bytes.
 _NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
@@ -66,7 +67,18 @@ def items(name: str, value: Any, wanted: str = "a list") -> list[Any]:
         iterator = iter(value)
     except TypeError:  # a numpy array of no dimensions
         raise invalid(name, wanted, value) from None
-    return list(iterator)
+    if isinstance(value, Sized) and not isinstance(value, range):  # it is in memory already
+        return list(iterator)
+    if len(taken := list(itertools.islice(iterator, MAX_ITERATED + 1))) > MAX_ITERATED:
+        raise InvalidArgumentError(
+            f"{name} gave over {MAX_ITERATED:,} items, and may be endless: pass a list"
+        )
+    return taken
+
+
+def reusable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For options that serve several requests, of which the first would spend an iterator."""
+    return {k: items(k, v) if isinstance(v, Iterator | list) else v for k, v in options.items()}
 
 
 def texts(name: str, value: Any) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """What the tests share."""
 
-import importlib.util
 import os
 import subprocess
 import sys
@@ -22,9 +21,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = {"cache_type": "f32", "flash_attention": False, "threads": 1}
 TOLERANCE = 1e-3
 
-needs_torch = pytest.mark.skipif(
-    not importlib.util.find_spec("torch"), reason="it converts a checkpoint: install [convert]"
-)
+needs_torch = pytest.mark.slow  # ci/slow.sh installs it
 
 
 def random_tokens(count, seed=0):

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 
+#include "mapped_weights.h"
 #include "module.h"
 #include "turns.h"
 
@@ -19,6 +20,8 @@ bool all_are_set(void *flags) {
     return std::all_of(all.begin(), all.end(), [](const auto &flag) { return flag->is_set.load(); });
 }
 
+constexpr int kLostWeights = -100;  // beside llama_process's own results
+
 int process(Address address, Address batch, int type, Flags flags) {
     struct Watch {
         llama_context *context;
@@ -26,7 +29,9 @@ int process(Address address, Address batch, int type, Flags flags) {
     } watch{borrow<llama_context>(address)};
     const Turn turn(watch.context);
     if (!flags.empty()) llama_set_abort_callback(watch.context, all_are_set, &flags);
-    return llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
+    const LostPages lost(llama_get_model(watch.context));
+    const int status = llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
+    return lost.were_read() ? kLostWeights : status;
 }
 
 void place(llama_batch_ext *batch, int index, llama_pos position, bool output) {
@@ -79,6 +84,8 @@ void bind_context(py::module_ &module) {
     py::class_<Flag, std::shared_ptr<Flag>>(module, "Flag", py::module_local())
         .def(py::init())
         .def("set", [](Flag &flag) { flag.is_set = true; });
+    module.attr("LOST_WEIGHTS") = kLostWeights;
+    module.def("forget_steps", LostPages::forget_other_threads);
     module.def("process", process, WithoutGil());
     module.def("step", step, WithoutGil());
     module.def("logits", logits);

@@ -31,6 +31,8 @@ class Sources:
 def compile_plugin(name: str, sources: Sources, work: Path, report: Report) -> Path:
     """Build in `work`, going on from whatever an interrupted build left there."""
     cmake, ninja = _tool("cmake", name), _tool("ninja", name)
+    if name == "cuda":
+        cuda.require_suited_cards()
     build, log = work / "build", work / "log.txt"
     definitions = {
         "BACKEND": name,

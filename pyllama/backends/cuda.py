@@ -1,10 +1,48 @@
 """The CUDA toolkit that the [cuda] extra brings. Without it, CMake looks for the system's."""
 
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
 
+from pyllama import _child
+from pyllama.errors import BackendError
+
 _LIBRARIES = ("cudart", "cublasLt", "cublas")  # each needs the ones before it
+_OLDEST = {12: (525, 5.0), 13: (580, 7.5)}  # by toolkit: the driver, and the compute capability
+
+
+def require_suited_cards() -> None:
+    """Before a build that takes an hour. CUDAARCHS says that it is for other cards."""
+    nvcc = _find("bin/nvcc") or _find("bin/nvcc.exe") or shutil.which("nvcc")
+    if "CUDAARCHS" in os.environ or not nvcc or not (smi := shutil.which("nvidia-smi")):
+        return
+    release = re.search(
+        r"release (\d+)", " ".join(_child.run([nvcc, "--version"], seconds=60).lines)
+    )
+    toolkit = int(release[1]) if release else 0
+    if toolkit not in _OLDEST:
+        return
+    oldest_driver, oldest_card = _OLDEST[toolkit]
+    query = "--query-gpu=name,driver_version,compute_cap"
+    answer = _child.run([smi, query, "--format=csv,noheader"], seconds=60)
+    cards = re.findall(r"(?m)^(.+), (\d+)[.\d]*, (\d+\.\d+)$", "\n".join(answer.lines))
+    if not cards:
+        raise BackendError(
+            f"the NVIDIA driver does not work, or is too old: of nvidia-smi, {answer}"
+        )
+    for name, driver, capability in cards:
+        if float(capability) < oldest_card:
+            raise BackendError(
+                f"{name} has compute capability {capability}, and CUDA {toolkit} needs {oldest_card}: "
+                "use the vulkan backend or an older toolkit, or name your other cards in CUDAARCHS"
+            )
+        if int(driver) < oldest_driver:
+            raise BackendError(
+                f"the NVIDIA driver is {driver}, and CUDA {toolkit} needs {oldest_driver}: "
+                "update it, or use the vulkan backend or an older toolkit"
+            )
 
 
 def definitions(links: Path) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Receives the engine's log, after each call and in the thread that made it."""
 
 import logging
+import re
 import threading
 from collections import deque
 
@@ -16,8 +17,13 @@ _LEVELS = {
     4: logging.ERROR,
 }
 
-# The engine compares the trained length with the pool that all sequences share, not with one's own.
-_FALSE_ALARM = "possible training context overflow"
+_FALSE_ALARMS = re.compile(
+    # It compares the trained length with the pool that all sequences share, not with one's own.
+    "possible training context overflow"
+    # What it says of a step that was cancelled.
+    "|(compute_async failed with error|failed to compute graph, compute status:) 1$"
+    "|removing memory module entries"
+)
 
 
 class _Thread(threading.local):
@@ -35,9 +41,10 @@ def receive(level: int, text: str) -> None:
     # The engine logs __func__, which has our symbol prefix.
     *lines, _thread.unfinished = (_thread.unfinished + text.removeprefix("pyllama_")).split("\n")
     for line in filter(str.strip, lines):
-        if _thread.level == logging.ERROR:
+        is_false_alarm = _thread.level > logging.INFO and _FALSE_ALARMS.search(line)
+        if _thread.level == logging.ERROR and not is_false_alarm:
             _thread.errors.append(line)
-        logger.log(logging.DEBUG if _FALSE_ALARM in line else _thread.level, "%s", line)
+        logger.log(logging.DEBUG if is_false_alarm else _thread.level, "%s", line)
 
 
 def take_errors() -> list[str]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+LOST_WEIGHTS: int
+
 class Flag:
     def set(self) -> None: ...
 
@@ -57,6 +59,7 @@ def process(context: int, batch: int, type: int, flags: Sequence[Flag], /) -> in
 def step(
     context: int, batch: int, runs: Sequence[tuple[int, object, int]], flags: Sequence[Flag], /
 ) -> int: ...
+def forget_steps() -> None: ...
 def logits(context: int, index: int, /) -> memoryview: ...
 def add_tokens(
     batch: int, tokens: Sequence[int], seq: int, position: int, outputs: int, /

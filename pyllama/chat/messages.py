@@ -16,7 +16,12 @@ Messages = str | Sequence[Mapping[str, Any]] | Sequence[object]
 MAX_MEDIA_BYTES = 2**31
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
-_FIELDS = ("role", "content", "tool_calls", *_TEXT_FIELDS)
+_FIELDS = ("role", "content", "tool_calls", "reasoning", *_TEXT_FIELDS)
+# Clients send a reply back with what they, or another server, added to it.
+_NOT_FOR_THE_MODEL = (
+    *("id", "index", "parsed", "annotations", "cache_control", "token_ids"),
+    *("provider_specific_fields", "extra_content", "reasoning_details", "thinking_blocks"),
+)
 
 
 def checked(messages: Messages) -> list[Message]:
@@ -38,6 +43,15 @@ def decoded(messages: list[Message], limit: int | None = None) -> list[Message]:
                         f"{part.label} takes the decoded media over the limit of {limit:,} bytes"
                     )
     return messages
+
+
+def has_media(prompt: object) -> bool:
+    """Of copied messages, or of any form of prompt."""
+    if isinstance(prompt, Media | Inline):
+        return True
+    if isinstance(prompt, list | tuple):
+        return any(map(has_media, prompt)) if prompt and type(prompt[0]) is not int else False
+    return isinstance(prompt, dict) and has_media(prompt.get("content"))
 
 
 def require_decodable(messages: list[Message]) -> None:
@@ -90,8 +104,10 @@ class _JsonText(str):
 def _message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise _checks.invalid(name, "a dict with a role and content", message)
+    if thought := message.get("reasoning"):  # as vLLM, Ollama and OpenRouter call it
+        message = {**message, "reasoning_content": message.get("reasoning_content") or thought}
     for key, value in message.items():
-        if key not in _FIELDS and value not in (None, []):  # OpenAI's replies have empty extras
+        if key not in _FIELDS and key not in _NOT_FOR_THE_MODEL and value not in (None, "", [], {}):
             raise InvalidArgumentError(f"{name} has the unknown field {key!r}")
     role = _checks.text(f"{name}.role", message.get("role")).lower()
     if role not in ROLES:
@@ -132,6 +148,9 @@ def _arguments(name: str, arguments: Any) -> str:
         data = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         data = None
+    if isinstance(arguments, str) and not isinstance(data, Mapping):
+        # A model wrote it, and was cut short or mistaken. Templates take only an object.
+        arguments = data = {"arguments": arguments}
     if not isinstance(data, Mapping):
         raise _checks.invalid(name, "a JSON object", arguments)
     spelled = json.dumps(_checks.json_data(name, data), ensure_ascii=False)

@@ -1,5 +1,6 @@
 """The options of a chat, and the template's inputs that they describe."""
 
+import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, TypedDict
@@ -7,8 +8,10 @@ from typing import Annotated, Any, TypedDict
 from pyllama import _checks
 from pyllama._checks import boolean
 from pyllama.chat.messages import Message
+from pyllama.chat.reshaping import as_parts
+from pyllama.chat.schema_forms import for_templates
 from pyllama.chat.templates import TemplateLike, source_of
-from pyllama.chat.tools import Tool, ToolLike, tool_list
+from pyllama.chat.tools import Tool, ToolLike, tool_list, with_parameters
 from pyllama.core.template import Inputs
 from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.options import GenerationOptions
@@ -66,6 +69,7 @@ class RenderOptions(TypedDict, total=False):
     add_generation_prompt: Annotated[bool, boolean]
     template: Annotated[TemplateLike | None, _template]
     now: Annotated[datetime | None, _moment]
+    show_schema: Annotated[bool | None, boolean]
 
 
 class ChatOptions(GenerationOptions, RenderOptions, total=False):
@@ -99,10 +103,12 @@ def inputs_for(
         raise InvalidArgumentError("continue_final_message needs the assistant's text to come last")
     if continues and options.get("add_generation_prompt"):
         raise InvalidArgumentError("continue_final_message leaves no place for a generation prompt")
+    if options.get("schema") is not None and options.get("show_schema", True):
+        messages = _showing(options["schema"], messages)
     offered = tools.values() if choice in _MODES else [tools[choice]]
     return Inputs(
         messages,
-        [tool.definition for tool in offered],
+        with_parameters([tool.definition for tool in offered], for_templates),
         tool_choice=choice if choice in _MODES else "required",
         parallel_tool_calls=options.get("parallel_tool_calls", choice in _MODES),
         thinking=reasoning_budget(options) != 0,
@@ -111,3 +117,19 @@ def inputs_for(
         opens_reply=continues or options.get("add_generation_prompt", True),
         now=options.get("now"),
     )
+
+
+def _showing(schema: object, messages: list[Message]) -> list[Message]:
+    """It opens the user's last message, so it stays cached across questions, and so do earlier turns."""
+    from pyllama.chat.schemas import schema_of  # slow to import
+
+    spelled = json.dumps(schema_of("schema", schema).document, ensure_ascii=False)
+    request = f"Answer with JSON that fits this schema:\n{spelled}\n"
+    asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if not asked:
+        return [{"role": "system", "content": request}, *messages]
+    last, shown = messages[asked[-1]], messages.copy()
+    is_plain = type(content := last["content"]) is str  # a Raw would lose its kind
+    content = f"{request}\n{content}" if is_plain else [*as_parts(request), *as_parts(content)]
+    shown[asked[-1]] = {**last, "content": content}
+    return shown

@@ -12,7 +12,9 @@ from pyllama.chat.media_parts import Places
 from pyllama.chat.messages import map_strings
 from pyllama.chat.prompt import Encoder, Prompt
 from pyllama.chat.reshaping import reshaped
+from pyllama.chat.schema_forms import narrowed, rewritten
 from pyllama.chat.templates import Template, TemplateInfo, has_calls
+from pyllama.chat.tools import with_parameters
 from pyllama.core.media import Media
 from pyllama.core.model import ModelFile
 from pyllama.core.projector import Projection, Projector
@@ -20,6 +22,7 @@ from pyllama.core.template import Inputs, Rendering
 from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 
 Text = TypeVar("Text", str, list[str])
+_CHAINED_RULE, _LONGEST_CHAIN = "-rest ::=", 64
 
 
 class Rendered(NamedTuple):
@@ -84,6 +87,9 @@ class Renderer:
         # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
         reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
         syntax = apply(*data) if reaches_syntax else rendering
+        if syntax.grammar.count(_CHAINED_RULE) > _LONGEST_CHAIN:
+            tools = with_parameters(inputs.tools, partial(rewritten, change=narrowed))
+            syntax = apply(data[0], tools, data[2])
         return Rendered(replace(prompt, _syntax=syntax) if inputs.opens_reply else prompt, syntax)
 
     def joined(self, parts: Sequence[str | Media]) -> Prompt:

@@ -2,25 +2,17 @@
 
 import functools
 import json
-import sys
-import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pydantic
-import typing_extensions
-from pydantic.json_schema import GenerateJsonSchema
 
 from pyllama import _checks
+from pyllama.chat import schema_forms, type_schemas
+from pyllama.chat.schema_forms import rewritten
 from pyllama.chat.validation import Validator
 from pyllama.errors import InvalidArgumentError
-
-_SUBSCHEMA_MAPS = ("properties", "$defs", "patternProperties")
-_SUBSCHEMAS = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
-# pydantic's names for strings whose spelling is free.
-_FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
-_UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 
 MAX_REFERENCE_DEPTH = 1000
 
@@ -29,14 +21,19 @@ class Schema:
     def __init__(
         self, name: str, document: Any, convert: Callable[[str], Any] = json.loads
     ) -> None:
-        self.document = _checks.json_data(name, document)
-        self.text = _checks.bounded(name, json.dumps(self.document))
+        self.whole = rewritten(_checks.json_data(name, document), schema_forms.modern)
+        self.document = rewritten(self.whole, schema_forms.shown)
         self._convert = convert
+        text = _checks.bounded(name, json.dumps(self.document))
         _require_shallow_references(name, self.document)
         try:
-            self._validator = Validator(self.text)
+            self._validator = Validator(text)
         except ValueError as error:
             raise InvalidArgumentError(f"{name} is not a valid JSON Schema: {error}") from None
+
+    @functools.cached_property
+    def for_grammar(self) -> str:
+        return json.dumps(rewritten(self.whole, schema_forms.enforceable))
 
     @property
     def top(self) -> dict[str, Any]:
@@ -63,7 +60,8 @@ class Schema:
 def schema_of(name: str, source: Any) -> Schema:
     if isinstance(source, Mapping):
         return _from_text(name, json.dumps(_checks.json_data(name, source)))
-    if not isinstance(source, type) and typing.get_origin(source) is None:
+    is_alias = hasattr(source, "__value__")  # from a `type` statement, as pydantic's JsonValue is
+    if not (isinstance(source, type) or is_alias or typing.get_origin(source)):
         raise _checks.invalid(name, "a type, such as a dataclass, or a JSON Schema dict", source)
     try:
         hash(source)
@@ -72,31 +70,15 @@ def schema_of(name: str, source: Any) -> Schema:
     return _from_hashable_type(name, source)
 
 
-def from_type(name: str, source: Any, *, closed: bool = True) -> Schema:
+def from_type(name: str, source: Any) -> Schema:
     try:
-        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(portable(source, {}))
-        document = adapter.json_schema(schema_generator=_WithKeys)
+        adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(type_schemas.portable(source, {}))
+        document = adapter.json_schema(schema_generator=type_schemas.Generator)
     except (pydantic.PydanticUserError, NameError, RecursionError) as error:
         raise InvalidArgumentError(
             f"{name} has no JSON Schema: {str(error).splitlines()[0]}"
         ) from None
-    return Schema(name, _tightened(document) if closed else document, adapter.validate_json)
-
-
-class _WithKeys(GenerateJsonSchema):
-    """Describes a dict's keys with keywords that can be enforced."""
-
-    def dict_schema(self, schema: Any) -> dict[str, Any]:
-        result = super().dict_schema(schema)
-        values = result.get("additionalProperties", True)
-        if names := self.resolve_ref_schema(result.get("propertyNames", {})).get("enum"):
-            del result["propertyNames"]
-            keys = {"properties": {str(name): values for name in names}}
-        elif schema.get("keys_schema", {}).get("type") == "int":
-            keys = {"patternProperties": {"^(0|-?[1-9][0-9]*)$": values}}
-        else:
-            return result
-        return {**result, **keys, "additionalProperties": False}
+    return Schema(name, rewritten(document, type_schemas.finished), adapter.validate_json)
 
 
 _from_hashable_type = functools.lru_cache(64)(from_type)
@@ -124,51 +106,6 @@ def _require_shallow_references(name: str, document: Any) -> None:
             f"{name} has too many references: following them might nest "
             f"over {MAX_REFERENCE_DEPTH:,} levels deep"
         )
-
-
-def _tightened(schema: Any) -> Any:
-    """A type's fields are all that it has, and its tagged unions need no proof of being disjoint."""
-    if isinstance(schema, list):
-        return [_tightened(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = dict(schema)
-    for key in result.keys() & _SUBSCHEMA_MAPS:
-        result[key] = {name: _tightened(item) for name, item in result[key].items()}
-    for key in result.keys() & _SUBSCHEMAS:
-        result[key] = _tightened(result[key])
-    if "properties" in result:
-        result.setdefault("additionalProperties", False)
-    result.pop("uniqueItems", None)  # a set drops repeats by itself
-    spelling = str(result.get("format"))
-    if spelling in _FREE_FORMATS:
-        del result["format"]
-    elif spelling[:-1] == "uuid":
-        result["pattern"] = _UUID % result.pop("format")[-1]
-    if result.pop("discriminator", None):
-        result["anyOf"] = result.pop("oneOf")
-    return result
-
-
-def portable(hint: Any, done: dict[type, Any]) -> Any:
-    """Before Python 3.12, pydantic takes only typing_extensions' TypedDict, so typing's is rebuilt."""
-    if sys.version_info >= (3, 12):
-        return hint
-    if typing.is_typeddict(hint) and type(hint).__module__ == "typing":
-        if hint not in done:
-            hints = typing.get_type_hints(hint, localns={hint.__name__: hint}, include_extras=True)
-            rebuilt = done[hint] = typing_extensions.TypedDict(hint.__name__, hints)  # type: ignore[operator]
-            rebuilt.__doc__, rebuilt.__required_keys__ = hint.__doc__, hint.__required_keys__
-            rebuilt.__annotations__.update({key: portable(h, done) for key, h in hints.items()})
-        return done[hint]
-    inner = getattr(hint, "__args__", ()) if typing.get_origin(hint) else ()
-    if (changed := tuple(portable(argument, done) for argument in inner)) == inner:
-        return hint
-    if isinstance(hint, types.UnionType):
-        return typing.Union[changed]  # noqa: UP007
-    if isinstance(hint, types.GenericAlias):
-        return types.GenericAlias(typing.cast(type, hint.__origin__), changed)
-    return hint.copy_with(changed)
 
 
 def _refuse(constant: str) -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from pyllama import _checks
@@ -13,6 +14,8 @@ from pyllama.chat.messages import Message
 from pyllama.chat.outline import Outline
 from pyllama.chat.prompt import Raw
 from pyllama.chat.reshaping import Step, as_parts, fewest_steps, reshaped
+from pyllama.chat.schema_forms import rewritten, with_types_hidden
+from pyllama.chat.tools import with_parameters
 from pyllama.core.template import CompiledTemplate, Inputs, Rendering, built_in_names
 from pyllama.core.vocab import Vocab
 from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
@@ -53,6 +56,11 @@ def _result(text: str) -> Message:
 
 _WITH_TOOLS = Inputs([_USER], [{**_TOOL, "function": {**_TOOL["function"], "name": _PROBE}}])  # type: ignore[dict-item]
 _WITH_A_CALL = Inputs([_USER, _calling(f'{{"word": "{_PROBE}"}}'), _result("Yes")], [_TOOL])
+_HARD_TYPES: dict[str, dict[str, Any]] = {
+    "list": {"type": ["string", "null"]},
+    "null": {"type": "null"},
+    "array": {"type": "array", "items": {"type": "string"}},
+}
 _SAMPLES = (_WITH_TOOLS, _WITH_A_CALL, Inputs([_SYSTEM, _USER, _ANSWER, _USER]))
 _SHAPES_KEPT = 64
 
@@ -73,11 +81,9 @@ class TemplateInfo:
 
 def source_of(template: TemplateLike) -> str:
     """Jinja text or a built-in name, from either of those or a file."""
-    if isinstance(template, str):
-        if "{{" in template or "{%" in template:
-            return _sized(_checks.utf8("template", template))
-        if template.lower() in built_in_names():
-            return template.lower()
+    if isinstance(template, str) and not names_a_file(template):
+        is_name = template.lower() in built_in_names()
+        return template.lower() if is_name else _sized(_checks.utf8("template", template))
     path = _checks.path("template", template)
     try:
         if path.is_file():
@@ -88,6 +94,18 @@ def source_of(template: TemplateLike) -> str:
     raise _checks.invalid(
         "template", f"Jinja text, a file, or one of {', '.join(built_in_names())}", template
     )
+
+
+def names_a_file(template: str) -> bool:
+    return not ("{{" in template or "{%" in template or template.lower() in built_in_names())
+
+
+def require_no_file(options: Mapping[str, Any]) -> None:
+    """For options that come from data, which may be a stranger's."""
+    if isinstance(template := options.get("template"), str) and names_a_file(template):
+        raise _checks.invalid(
+            "template", "Jinja text or a built-in name here, and no file", template
+        )
 
 
 def _sized(data: bytes) -> str:
@@ -174,6 +192,11 @@ class Template:
         """Some templates know the syntax of a call, but leave the tools to the system message."""
         if (inputs.tools or has_calls(inputs)) and not self._shows_calls:
             raise UnsupportedError("this chat template cannot show tools, or calls of them")
+        if inputs.tools and self._unknown_types:
+            hide = partial(
+                rewritten, change=partial(with_types_hidden, unknown=self._unknown_types)
+            )
+            inputs = inputs._replace(tools=with_parameters(inputs.tools, hide))
         if not inputs.tools or self._shows_tools:
             return inputs
         lines = (json.dumps(tool["function"], ensure_ascii=False) for tool in inputs.tools)
@@ -228,6 +251,14 @@ class Template:
     @cached_property
     def _shows_tools(self) -> bool:
         return _PROBE in self._try(_WITH_TOOLS)
+
+    @cached_property
+    def _unknown_types(self) -> list[str]:
+        def takes(schema: Mapping[str, Any]) -> bool:
+            parameters = {"type": "object", "properties": {"word": schema}}
+            return bool(self._try(Inputs([_USER], with_parameters([_TOOL], lambda _: parameters))))
+
+        return [name for name, schema in _HARD_TYPES.items() if not takes(schema)]
 
     @cached_property
     def _shows_calls(self) -> bool:

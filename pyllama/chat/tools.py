@@ -61,6 +61,16 @@ def tools_of(sources: Iterable[ToolLike | Tool]) -> dict[str, Tool]:
     return tools
 
 
+def with_parameters(
+    definitions: Iterable[Mapping[str, Any]], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    functions = (definition["function"] for definition in definitions)
+    return [
+        {"type": "function", "function": {**f, "parameters": change(f["parameters"])}}
+        for f in functions
+    ]
+
+
 def tool_list(name: str, value: Any) -> list[Any]:
     tools = _checks.items(name, value, "a list of functions, models or dicts")
     if len(tools) > MAX_TOOLS:
@@ -94,7 +104,7 @@ def _from_function(label: str, function: Callable[..., Any]) -> Tool:
     import docstring_parser
     import pydantic
 
-    from pyllama.chat import schemas
+    from pyllama.chat import schemas, type_schemas
 
     named = function.func if isinstance(function, functools.partial) else function
     try:
@@ -115,7 +125,7 @@ def _from_function(label: str, function: Callable[..., Any]) -> Tool:
     for parameter in (p for p in parameters if p.name not in preset):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise InvalidArgumentError(f"{label} takes {parameter}: a tool's parameters need names")
-        hint = schemas.portable(hints.get(parameter.name, Any), {})
+        hint = type_schemas.portable(hints.get(parameter.name, Any), {})
         if description := described.get(parameter.name):
             hint = typing.Annotated[hint, pydantic.Field(description=description)]
         keywords.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint))

@@ -1,24 +1,27 @@
 """`pyllama batch`."""
 
-import itertools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+import pyllama as pl
 from pyllama.cli import inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
-from pyllama.tasks import text_files
 from pyllama.tasks.text_files import Line
+from pyllama.tasks.versions import Unchanged
+
+if TYPE_CHECKING:
+    from pyllama.tasks.batching.results_file import Answered
+    from pyllama.tasks.batching.stamps import Stamps
 
 _SHAPE_ANSWERS = ("template", "loras", "control_vectors")
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_JSON_START = re.compile(r"\s*(\{|\[\s*(\{|$))")  # an array too, which must not pass for prompts
+_JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')  # an array too, which must not pass for prompts
 
 
 @click.command()
@@ -62,10 +65,8 @@ def batch(
     """Answer every line of a file, in order.
 
     FILE, or else stdin, holds plain prompts or JSON Lines. With --output, the same command carries
-    on where an earlier one stopped.
+    on where an earlier one stopped, and tries again the lines that failed.
     """
-    from tqdm import tqdm
-
     from pyllama.tasks.batching import results_file
     from pyllama.tasks.batching.answers import answers
     from pyllama.tasks.batching.requests import Defaults
@@ -74,6 +75,7 @@ def batch(
         replies.refuse_with_complete(system=system, thinking=options.get("thinking"))
     file = file or inputs.piped("a file")
     path = None if output is None or output == "-" else Path(output)
+    unchanged = Unchanged(file)
     with ExitStack() as owned:
         is_json, lines = _read(file, encoding, layout)
         if path is None:
@@ -85,33 +87,66 @@ def batch(
         llm = owned.enter_context(
             models.open_llm(source, parallel=parallel, **settings, **llm_settings)
         )
-
-        # All that decides the answers. Devices and sizes may change between runs.
-        asked = [is_json, complete, system, options, *map(llm_settings.get, _SHAPE_ANSWERS)]
-        results = results_file.Results(sink, llm.model, asked)
-        if path is not None:
-            results.resume(lines, path)
+        stamps = _stamps(llm, [is_json, complete, system, options], llm_settings)
+        results = results_file.Results(sink, stamps, needs_values=defaults.has_constraint)
+        failed = results.resume(lines, path) if path else {}
         if results.count:
-            terminal.note(f"{path} has {results.count:,} results already.")
-
+            terminal.note(f"{path} has {results.count - len(failed):,} results already.")
         has_bar = terminal.shows_progress() and not sink.isatty()
-        bar = owned.enter_context(tqdm(initial=results.count, unit=" lines", disable=not has_bar))
-        for line, record in answers(llm, lines, defaults, is_json=is_json):
-            if "error" in record:
-                if not keep_going:
-                    raise click.ClickException(f"{record['error']} (mend it, or --keep-going)")
-                bar.clear()
-                terminal.complain(record["error"])
+
+        def answered(lines: Iterable[Line], *, stops: bool) -> Iterator["Answered"]:
+            from tqdm import tqdm
+
+            with tqdm(initial=results.count, unit=" lines", disable=not has_bar) as bar:
+                for line, record in answers(llm, lines, defaults, is_json=is_json):
+                    unchanged.require()
+                    if path:
+                        results.require_in_place(path)
+                    if "error" in record:
+                        if (
+                            stops and "text" not in record
+                        ):  # or the line is sound, and its answer not
+                            raise click.ClickException(
+                                f"{record['error']} (mend it, or --keep-going)"
+                            )
+                        bar.clear()
+                        terminal.complain(record["error"])
+                    yield line, record
+                    bar.update()
+
+        if path and failed:
+            results.replace(failed, answered(failed.values(), stops=False), path)
+            results.file = owned.enter_context(results_file.claimed(path, file))
+        for line, record in answered(lines, stops=not keep_going):
             results.add(line, record)
-            bar.update()
+        if path:
+            results.require_in_place(path)
+    if results.cut:
+        terminal.complain(
+            f"{results.cut:,} of {results.count:,} answers were cut off by --max-tokens or --n-ctx"
+        )
     if results.failures:
         raise click.ClickException(f"{results.failures:,} of {results.count:,} lines failed")
 
 
+def _stamps(llm: "pl.LLM", asked: list[object], llm_settings: Keywords) -> "Stamps":
+    """Of all that decides the answers. Devices and sizes may change between runs."""
+    from pyllama.chat.templates import source_of
+    from pyllama.core.weight_files import digest_of
+    from pyllama.sources import resolve, resolve_projector
+    from pyllama.tasks.batching.stamps import Stamps
+
+    template, projector = llm_settings.get("template"), llm_settings.get("projector")
+    contents = [
+        template and source_of(template),
+        projector and digest_of(resolve_projector(projector) or resolve(projector)),
+        sorted((change.digest, scale) for change, scale in llm.adapters.items()),
+    ]
+    return Stamps(llm.model, [*asked, *map(llm_settings.get, _SHAPE_ANSWERS)], [*asked, *contents])
+
+
 def _read(file: BinaryIO, encoding: str, layout: str | None) -> tuple[bool, Iterator[Line]]:
     """Whether the lines are JSON, and the lines."""
-    lines = text_files.lines(file, encoding)
-    first = list(itertools.islice(lines, 1))
-    is_named = str(getattr(file, "name", "")).lower().endswith(_JSON_SUFFIXES)
-    looks_so = any(_JSON_START.match(line.text) for line in first)
-    return layout == "jsonl" if layout else is_named or looks_so, itertools.chain(first, lines)
+    first, lines = inputs.opened(file, encoding, layout)
+    is_named = inputs.name_of(file).lower().endswith(inputs.JSON_SUFFIXES)
+    return layout == "jsonl" if layout else is_named or bool(_JSON_START.match(first)), lines

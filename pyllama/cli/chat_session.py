@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import pyllama as pl
@@ -15,6 +14,7 @@ from pyllama.cli.options import Keywords
 from pyllama.errors import InvalidArgumentError
 from pyllama.tasks import text_files
 from pyllama.tasks.reply_json import reply_json
+from pyllama.tasks.versions import Version
 
 # A path or a comment at the start of a message is no command.
 _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
@@ -22,8 +22,8 @@ _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
 
 class Session:
     _attached: list[pl.Image | pl.Audio]
-    _file: Path | None
-    """Where this conversation was last saved or loaded, which /save may replace."""
+    _versions: set[Version]
+    """The files that this conversation was loaded from or saved as, which /save may replace."""
 
     def __init__(
         self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
@@ -50,17 +50,16 @@ class Session:
         command.act(self, *([] if file is None else [_unquoted(file)]))
 
     def load(self, file: str) -> None:
-        self._talk = self._llm.load_conversation(
-            path := _checks.path("the file", file), overflow="drop_oldest", **self._options
-        )
-        self._file, self._attached = path.resolve(), []
+        version = Version.of(path := _checks.path("the file", file))
+        self._talk = self._llm.load_conversation(path, overflow="drop_oldest", **self._options)
+        self._versions, self._attached = {version} if version else set(), []
         messages = self._talk.messages
         terminal.aside(f"Loaded {len(messages)} messages from {file}.")
         for message in messages[-2:]:
             terminal.aside(_excerpt(message))
 
     def _say(self, text: str) -> None:
-        before = len(self._talk.messages)
+        before = self._talk.dropped
         attached, self._attached = self._attached, []  # one that is refused must not stay for good
         with self._talk.stream([*attached, text] if attached else text) as turn:
             if self._as_json:
@@ -68,18 +67,21 @@ class Session:
             else:
                 replies.show_stream(turn)
             replies.warn_if_cut_off(turn.result(), self._options)
-        if (dropped := before + 2 - len(self._talk.messages)) > 0:
-            terminal.aside(f"The oldest {dropped} messages were dropped, to fit --n-ctx.")
+        if (dropped := self._talk.dropped) > before:
+            terminal.aside(
+                f"To fit --n-ctx, the model no longer sees the oldest {dropped} messages."
+            )
 
     def _save(self, file: str) -> None:
-        path = _checks.path("the file", file)
-        if path.exists() and path.resolve() != self._file:
-            raise InvalidArgumentError(f"{file} exists: /save! replaces it")
+        if (found := Version.of(_checks.path("the file", file))) and found not in self._versions:
+            is_known = found.path in {version.path for version in self._versions}
+            state = "has been changed by another program" if is_known else "exists"
+            raise InvalidArgumentError(f"{file} {state}: /save! replaces it")
         self._replace(file)
 
     def _replace(self, file: str) -> None:
         self._talk.save(path := _checks.path("the file", file))
-        self._file = path.resolve()
+        self._versions |= {version} if (version := Version.of(path)) else set()
         terminal.aside(f"Saved {len(self._talk.messages)} messages to {file}.")
 
     def _attach_image(self, file: str) -> None:
@@ -98,7 +100,7 @@ class Session:
 
     def _start_anew(self) -> None:
         self._talk = self._llm.conversation(self._system, overflow="drop_oldest", **self._options)
-        self._file, self._attached = None, []
+        self._versions, self._attached = set(), []
 
     def _help(self) -> None:
         for name, command in COMMANDS.items():

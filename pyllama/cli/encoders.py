@@ -28,6 +28,7 @@ _truncate_option = click.option("--truncate", is_flag=True, help="Cut a text tha
 @click.argument("texts", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
+@inputs.plain_option
 @click.option(
     "--prompt",
     type=click.Choice(["query", "document"], case_sensitive=False),
@@ -45,14 +46,15 @@ _truncate_option = click.option("--truncate", is_flag=True, help="Cut a text tha
 def embed(
     texts: tuple[str, ...],
     source: str,
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     encoding: str,
+    layout: str | None,
     as_json: bool,
     settings: Keywords,
     **chosen: Any,
 ) -> None:
     """Print a vector for each text or input line."""
-    named = inputs.many_texts(texts, file, encoding, "texts")
+    named = inputs.many_texts(texts, files, encoding, layout, "texts")
     pooling, progress = chosen.pop("pooling"), terminal.shows_progress()
     with pl.Embedder(source, pooling=pooling, progress=progress, **settings) as embedder:
         if embedder.pooling == "none":
@@ -71,6 +73,7 @@ def embed(
 @click.argument("documents", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
+@inputs.plain_option
 @click.option("--top", type=click.IntRange(0), metavar="N", help="Print only the best.")
 @_truncate_option
 @shared.json_option
@@ -79,8 +82,9 @@ def rerank(
     query: str,
     documents: tuple[str, ...],
     source: str,
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     encoding: str,
+    layout: str | None,
     top: int | None,
     truncate: bool,
     as_json: bool,
@@ -90,7 +94,7 @@ def rerank(
 
     Without DOCUMENTS, each line of the input is one.
     """
-    named = inputs.many_texts(documents, file, encoding, "documents")
+    named = inputs.many_texts(documents, files, encoding, layout, "documents")
     with pl.Reranker(source, progress=terminal.shows_progress(), **settings) as reranker:
         scored = _in_groups(named, lambda group: reranker.score(query, group, truncate=truncate))
         best = heapq.nlargest(sys.maxsize if top is None else top, scored, lambda item: item[2])
@@ -105,22 +109,24 @@ def rerank(
 @click.argument("texts", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
-@click.option("--multi-label", is_flag=True, help="Labels do not exclude each other.")
+@inputs.plain_option
+@click.option("--multi-label", is_flag=True, default=None, help="Labels do not exclude each other.")
 @_truncate_option
 @shared.json_option
 @shared.model_options
 def classify(
     texts: tuple[str, ...],
     source: str,
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     encoding: str,
-    multi_label: bool,
+    layout: str | None,
+    multi_label: bool | None,
     truncate: bool,
     as_json: bool,
     settings: Keywords,
 ) -> None:
     """Print the likeliest label for each text or input line."""
-    named = inputs.many_texts(texts, file, encoding, "texts")
+    named = inputs.many_texts(texts, files, encoding, layout, "texts")
     progress = terminal.shows_progress()
     with pl.Classifier(source, multi_label=multi_label, progress=progress, **settings) as model:
         results = _in_groups(named, lambda group: model.classify(group, truncate=truncate))

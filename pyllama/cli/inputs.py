@@ -1,26 +1,50 @@
-"""Where the commands' texts come from: arguments, a file, or a pipe."""
+"""Where the commands' texts come from: arguments, files, or a pipe."""
 
+import itertools
 import json
+import os
+import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 import click
 
+from pyllama.cli import terminal
 from pyllama.cli.options import Command
 from pyllama.tasks import text_files
+from pyllama.tasks.text_files import Line
 
 FILE = click.File("rb")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
+_JSON_START = re.compile(r"""\s*([{\[]\s*$|\{\s*"|\[\s*[{"])""")
+_PATIENCE = 2.0  # seconds, after which a pipe may be one that nobody will close
 
 encoding_option = click.option(
     "--encoding", default="utf-8", metavar="NAME", help="Of the input. The default is UTF-8."
 )
+plain_option = click.option(
+    "--format",
+    "layout",
+    type=click.Choice(["text"], case_sensitive=False),
+    help="Take each line as a text, even if the input seems to be JSON or a table.",
+)
 
 
 def file_options(command: Command) -> Command:
-    """Adds the arguments `file` and `encoding`."""
+    """Adds the arguments `files` and `encoding`."""
     option = click.option(
-        "-i", "--input", "file", type=FILE, metavar="FILE", help="Read this file, or - for stdin."
+        "-i",
+        "--input",
+        "files",
+        type=FILE,
+        multiple=True,
+        metavar="FILE",
+        help="Read this file, or - for stdin. Repeatable.",
     )
     return option(encoding_option(command))
 
@@ -32,30 +56,87 @@ def piped(wanted: str) -> BinaryIO:
     return sys.stdin.buffer
 
 
-def one_text(text: str | None, file: BinaryIO | None, encoding: str, wanted: str) -> str:
-    """The argument, the file, or the one after the other."""
+def one_text(text: str | None, files: Sequence[BinaryIO], encoding: str, wanted: str) -> str:
+    """The argument and then the files, with a blank line between each two."""
     if text == "-":
-        text, file = None, file or sys.stdin.buffer
-    if text is not None and file is None:
+        text, files = None, files or [sys.stdin.buffer]
+    if text is None:
+        files = files or [piped(f"{wanted} or --input")]
+    else:
+        _require_no_file_name(text)
+    read = (text_files.whole(file, encoding, name_of(file)) for file in files)
+    return "\n\n".join([*([] if text is None else [text]), *read])
+
+
+def with_the_pipe(text: str, encoding: str) -> str:
+    """As in `cat notes | pyllama run Summarize`."""
+    if sys.stdin.isatty():
         return text
-    read = text_files.whole(file or piped(f"{wanted} or --input"), encoding, "the input")
-    return read if text is None else f"{text}\n\n{read}"
+    reminder = threading.Timer(
+        _PATIENCE, terminal.note, ["Waiting for the end of stdin. To skip it, add: < /dev/null"]
+    )
+    reminder.start()
+    try:
+        read = text_files.whole(sys.stdin.buffer, encoding, "the input")
+    finally:
+        reminder.cancel()
+    return f"{text}\n\n{read}" if read else text
 
 
 def many_texts(
-    texts: Sequence[str], file: BinaryIO | None, encoding: str, wanted: str
+    texts: Sequence[str], files: Sequence[BinaryIO], encoding: str, layout: str | None, wanted: str
 ) -> Iterator[tuple[str, str]]:
-    """The arguments and then the file's lines, each after what an error should call it."""
+    """The arguments and then the files' lines, each after what an error should call it."""
     if list(texts) == ["-"]:
-        texts, file = [], file or sys.stdin.buffer
-    source = file or (None if texts else piped(f"{wanted} or --input"))  # before a model loads
+        texts, files = [], files or [sys.stdin.buffer]
+    # What can be refused is refused now, before a model loads.
+    files = files or ([] if texts else [piped(f"{wanted} or --input")])
+    for text in () if layout else texts:
+        _require_no_file_name(text)
+    each = [_plain_lines(file, encoding, layout) for file in files]
 
     def read() -> Iterator[tuple[str, str]]:
         yield from ((f"text {number}", text) for number, text in enumerate(texts, 1))
-        for line in text_files.lines(source, encoding) if source else ():
-            yield f"line {line.number}", line.text
+        for file, lines in zip(files, each, strict=True):
+            place = f" of {name_of(file)}" if len(files) > 1 else ""
+            yield from ((f"line {line.number}{place}", line.text) for line in lines)
 
     return read()
+
+
+def opened(file: BinaryIO, encoding: str, layout: str | None) -> tuple[str, Iterator[Line]]:
+    """Its first line, and all of them."""
+    if not layout and name_of(file).lower().endswith(_TABLE_SUFFIXES):
+        raise _not_plain(file, "a table")
+    lines = text_files.lines(file, encoding)
+    first = list(itertools.islice(lines, 1))
+    return first[0].text if first else "", itertools.chain(first, lines)
+
+
+def name_of(file: BinaryIO) -> str:
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) and name != "<stdin>" else "the input"
+
+
+def _plain_lines(file: BinaryIO, encoding: str, layout: str | None) -> Iterator[Line]:
+    first, lines = opened(file, encoding, layout)
+    if not layout and (name_of(file).lower().endswith(JSON_SUFFIXES) or _JSON_START.match(first)):
+        raise _not_plain(file, "JSON")
+    return lines
+
+
+def _not_plain(file: BinaryIO, kind: str) -> click.UsageError:
+    return click.UsageError(
+        f"It seems that {name_of(file)} is {kind}, and each line would be taken whole. "
+        "Give one text on each line, or pass --format text if that is what you want."
+    )
+
+
+def _require_no_file_name(text: str) -> None:
+    if os.path.isfile(text) and PurePath(text).suffix:  # noqa: PTH113  Path's own may raise
+        raise click.UsageError(
+            f"{text} is a file: to read it, pass -i {text}. To use its name as the text, pipe that in."
+        )
 
 
 def text_file(_context: object, _option: object, file: BinaryIO | None) -> str | None:

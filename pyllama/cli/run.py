@@ -28,7 +28,7 @@ from pyllama.cli.options import Keywords
 def run(
     prompt: str | None,
     source: str | None,
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     encoding: str,
     complete: bool,
     system: str | None,
@@ -41,14 +41,16 @@ def run(
 ) -> None:
     """Stream the answer to a prompt.
 
-    Without PROMPT, it is read from stdin. With both PROMPT and --input, the file follows it.
+    Each --input follows PROMPT. Without any, what is piped in does.
     """
     from pyllama.tasks.reply_json import reply_json
 
     if complete:
         thinking = options.get("thinking")
         replies.refuse_with_complete(system=system, image=images, audio=sounds, thinking=thinking)
-    text = inputs.one_text(prompt, file, encoding, "a prompt")
+    text = inputs.one_text(prompt, files, encoding, "a prompt")
+    if not files and prompt not in (None, "-"):
+        text = inputs.with_the_pipe(text, encoding)
     if not text and prompt != "":
         raise click.UsageError("There is no prompt: the input is empty.")
     media = [*map(pl.Image, images), *map(pl.Audio, sounds)]
@@ -65,3 +67,4 @@ def run(
         else:
             replies.show_stream(stream)
         replies.warn_if_cut_off(stream.result(), options)
+        _ = stream.result().value  # which raises if a constraint was not met

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import signal
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -77,6 +79,7 @@ _limit_options = options.bundle(
     metavar="SECONDS",
     help="How long requests may go on after SIGTERM or Ctrl-C.",
 )
+@click.option("--truncate", is_flag=True, help="Cut a text that is too long to embed or rerank.")
 @_limit_options
 @_sharing_options
 @options.model_options
@@ -92,6 +95,7 @@ def serve(
     allow_origins: tuple[str, ...],
     allow_hosts: tuple[str, ...],
     shutdown_timeout: int,
+    truncate: bool,
     limits: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
@@ -111,8 +115,10 @@ def serve(
         "allow_hosts": access.checked_hosts(allow_hosts),
     }
     with listening.listen(host, port) as listener, ExitStack() as owned:
+        # While the models load, too, those who wait get an answer.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         served = _open(owned, source, embedding, reranker, settings, llm_settings)
-        app = create_app(**served, **rules, **limits)
+        app = create_app(**served, **rules, **limits, truncate=truncate)
         if api_key is None and not access.is_loopback(listener.getsockname()[0]):
             terminal.complain("other machines can reach this server, and it has no --api-key")
         server = listening.Server(app, shutdown_timeout, on_timeout=owned.close)

@@ -27,7 +27,7 @@ from pyllama.cli import options as shared
 def tokenize(
     text: str | None,
     source: str | None,
-    file: BinaryIO | None,
+    files: tuple[BinaryIO, ...],
     encoding: str,
     count: bool,
     pieces: bool,
@@ -39,7 +39,7 @@ def tokenize(
     """Print the token ids of a text."""
     if count + pieces + decode > 1:
         raise click.UsageError("Give only one of --count, --pieces and --decode.")
-    text = inputs.one_text(text, file, encoding, "a text")
+    text = inputs.one_text(text, files, encoding, "a text")
     source = models.source_or_default(source)
     with pl.Model(source, vocab_only=True, progress=terminal.shows_progress()) as model:
         vocab = model.vocab

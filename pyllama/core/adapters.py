@@ -6,11 +6,14 @@ import functools
 import itertools
 import os
 import re
+import weakref
 from collections.abc import Iterable, Mapping
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import ArrayLike
 
 from pyllama import _checks
@@ -20,6 +23,7 @@ from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Closeable, Handle
 from pyllama.core.header import Header
 from pyllama.core.model import ModelFile
+from pyllama.core.weight_files import digest_of
 from pyllama.errors import ClosedError, InvalidArgumentError, ModelError, UnsupportedError
 
 _SCALE = _checks.Number(-1e4, 1e4)
@@ -42,6 +46,7 @@ class Adapter(Closeable):
         self.path = _checks.path("path", path)
         self._serial = next(_serials)
         _require_lora(self.path, model)
+        self.digest, self.name = digest_of(self.path), self.path.name
         owner = model._handle
         with owner.lock, owner.common_lock, engine.explained():
             pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(self.path))
@@ -50,6 +55,7 @@ class Adapter(Closeable):
             self._handle: Handle | None = Handle(
                 "Adapter", pointer, functools.partial(_free, owner), owner
             )
+        _opened.add(self)
 
     @property
     def closed(self) -> bool:
@@ -70,8 +76,10 @@ class ControlVector:
         self.model = _checks.instance("model", model, ModelFile, "a Model")
         self._serial = next(_serials)
         shape = (model.n_layer - 1, model.n_embd)
+        self.name = "a control vector"
         if isinstance(directions, str | os.PathLike):
-            directions = _read_directions(_checks.path("directions", directions), shape)
+            path = _checks.path("directions", directions)
+            self.name, directions = path.name, _read_directions(path, shape)
         wanted = f"finite numbers, of shape {shape}"
         try:
             with np.errstate(over="ignore"):
@@ -80,9 +88,12 @@ class ControlVector:
             raise _checks.invalid("directions", wanted, directions) from None
         if self._rows.shape != shape or not np.isfinite(self._rows).all():
             raise _checks.invalid("directions", wanted, directions)
+        self.digest = xxhash.xxh3_128_hexdigest(self._rows.tobytes())
+        _opened.add(self)
 
 
 Change = Adapter | ControlVector
+_opened: weakref.WeakSet[Change] = weakref.WeakSet()
 Adapters = Change | Iterable[Change] | Mapping[Change, float]
 
 
@@ -104,6 +115,12 @@ class Blend(NamedTuple):
         data = ffi.from_buffer("float[]", rows.data)
         if lib.llama_set_adapter_cvec(context, data, rows.size, rows.shape[1], 1, len(rows)):
             raise UnsupportedError(f"this model takes no control vector: {engine.reason()}")
+
+
+def opened_on(model: ModelFile, digest: str) -> Change | None:
+    """One with this content that the program still holds."""
+    alike = (each for each in _opened.copy() if each.model is model and each.digest == digest)
+    return next((each for each in alike if not (isinstance(each, Adapter) and each.closed)), None)
 
 
 def scaled(name: str, value: Any) -> dict[Change, float]:
@@ -167,7 +184,7 @@ def _read_directions(path: Path, shape: tuple[int, int]) -> Floats:
     if (header := Header.read(path)).architecture != "controlvector":
         raise ModelError(f"{path} is not a control vector")
     rows = np.zeros(shape, np.float32)
-    with path.open("rb") as file:
+    with FileIO(path) as file:
         for name, tensor in header.tensors.items():
             layer = int(found[1]) if (found := re.fullmatch(r"direction\.(\d+)", name)) else 0
             if tensor.shape != (shape[1], 1, 1, 1) or not 1 <= layer <= shape[0]:

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 from pyllama import _checks
 from pyllama.capi import _native, lib
-from pyllama.core import context_params, engine, fitting, micro_batches, room, snapshots
+from pyllama.core import (
+    context_params,
+    corrections,
+    engine,
+    fitting,
+    micro_batches,
+    room,
+    snapshots,
+)
 from pyllama.core.batch import Batch, Run, fill, positions
 from pyllama.core.engine import Floats, Pointer
 from pyllama.core.handle import Handle, Resource
@@ -103,7 +111,7 @@ class Context(Resource):
         # Learned positions are rows of a table, and reading past it aborts a compute thread.
         learned = "position_embd.weight" in self.model._header.tensors
         self._positions = min(self.n_ctx, self.model.n_ctx_train) if learned else self.n_ctx
-        self._outputs = Outputs(self._handle)
+        self._outputs = Outputs(self._handle, corrections.logit_scale(self.model._header))
         self.memory = Memory(
             self._handle,
             self._outputs,
@@ -211,6 +219,7 @@ class Context(Resource):
 
         With a sliding window, a step must not exceed `n_ubatch`: see `micro_batches`.
         """
+        self._require_weights()
         starts = self._place(runs, encode=encode)
         fill(batch, runs, starts)
         self._before_new_outputs({run.seq for run in runs})
@@ -230,9 +239,19 @@ class Context(Resource):
                 self._record(runs, starts, encoded=encode)
             elif status not in (_FULL, _INVALID):
                 self._discard(runs, starts)
+        self._require_weights(status)
         if status in (DONE, ABORTED):
             return status == DONE
         raise self._failure(status, sum(len(run.entries) for run in runs))
+
+    def _require_weights(self, status: int | None = None) -> None:
+        """Before a step, and after it with its status."""
+        files = self.model._files
+        if status == _native.LOST_WEIGHTS:
+            files.are_lost = True
+        if self.model._loader.reads_in_place and files.have_changed():
+            self._outputs.clear()
+            raise files.change()
 
     def _place(self, runs: list[Run], *, encode: bool = False) -> list[int]:
         """The position at which each run starts."""

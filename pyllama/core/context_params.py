@@ -5,7 +5,7 @@ from typing import Any
 
 from pyllama import _checks
 from pyllama.capi import lib
-from pyllama.core import options, threads
+from pyllama.core import corrections, options, threads
 from pyllama.core.engine import Pointer
 from pyllama.core.header import Header
 from pyllama.core.memory import PADDING
@@ -26,6 +26,11 @@ def sizes(
     if n_ctx is None:
         n_ctx = min(model.n_ctx_train or _DEFAULT_N_CTX, _DEFAULT_N_CTX)
     n_ctx = _checks.integer("n_ctx", n_ctx, 1, MAX_TOKENS)
+    if (cause := model.metadata.get("pyllama.length_limit")) and n_ctx > model.n_ctx_train:
+        raise UnsupportedError(
+            f"n_ctx is {n_ctx}, and past {model.n_ctx_train} this model needs {cause}, "
+            "which the engine lacks"
+        )
     n_seq = _checks.integer("n_seq", n_seq, 1, MAX_SEQUENCES)
     pool = min(n_ctx * n_seq, MAX_TOKENS) if pool is None else pool
     return n_ctx, n_seq, _checks.integer("cache_tokens", pool, n_ctx, MAX_TOKENS)
@@ -39,6 +44,7 @@ def build(model: Header, n_seq: int, pool: int, settings: Mapping[str, Any]) -> 
     # With one pool, copies share cells at once. Separate ones copy late, and abort on a part.
     params.kv_unified = True
     params.embeddings = "pooling" in settings
+    corrections.set_yarn(params, model)
     options.assign(params, options.ContextOptions, settings)
     params.n_batch = min(params.n_batch, params.n_ctx)
     params.n_ubatch = min(params.n_ubatch, params.n_batch)

@@ -26,7 +26,7 @@ class Gauge(ExitStack):
         if key not in known:
             if model not in self._shells:
                 self.enter_context(model._handle.lock)  # for which closing and exit wait
-                if not _file_is_unchanged(model):
+                if not model._files.are_at_their_paths():
                     return Needs(cache=Counter({HOST: at_most(model, params)}))
                 self._shells[model] = self.enter_context(model._loader.shell())
             known[key] = footprint.measure(self._shells[model], params)
@@ -57,11 +57,3 @@ def _largest(model: ModelFile, key: str) -> int:
     stated = model.metadata.get(f"{model.architecture}.attention.{key}")
     values = stated if isinstance(stated, list) else [stated]
     return max((value for value in values if type(value) is int), default=0)
-
-
-def _file_is_unchanged(model: ModelFile) -> bool:
-    """A model goes on working after its file has been deleted or replaced."""
-    try:
-        return model._header.sample_weights() == model._weights_digest
-    except OSError:
-        return False

@@ -1,6 +1,5 @@
 """Reads what a GGUF file says about itself, and names what is wrong with one that cannot load."""
 
-import hashlib
 import os
 import re
 import stat
@@ -16,7 +15,6 @@ from pyllama.core.engine import Pointer
 from pyllama.errors import ModelError
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
-_SAMPLE_BYTES = 1024
 _ALIGNMENT = 32
 MAX_LAYERS = 512
 _UNSPECIFIED = 2**32 - 1
@@ -100,18 +98,6 @@ class Header:
         if any(tensor.offset % _ALIGNMENT for tensor in self.tensors.values()):
             return f"its tensors are not aligned to {_ALIGNMENT} bytes"
         return None
-
-    def sample_weights(self) -> str:
-        """A digest of the middle of every tensor: tells weights apart without reading them all."""
-        digest = hashlib.sha256()
-        for path in sorted({tensor.file for tensor in self.tensors.values()}):
-            with path.open("rb", buffering=0) as file:
-                for name, tensor in self.tensors.items():
-                    if tensor.file == path:
-                        length = min(tensor.size, _SAMPLE_BYTES)
-                        file.seek(tensor.offset + (tensor.size - length) // 2)
-                        digest.update(f"{name} {tensor.size}".encode() + file.read(length))
-        return digest.hexdigest()
 
 
 def _other_shards(path: Path, metadata: Mapping[str, Any]) -> Iterator[Path]:

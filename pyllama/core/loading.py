@@ -8,12 +8,14 @@ from typing import Any
 
 from pyllama._progress import Report
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine, footprint, kernels, room
+from pyllama.core import corrections, engine, footprint, kernels, room
 from pyllama.core.engine import Pointer
 from pyllama.core.file_trial import TriedModel
 from pyllama.core.footprint import HOST
 from pyllama.core.header import Header
 from pyllama.core.placement import Placement
+from pyllama.core.weight_files import WeightFiles
+from pyllama.core.zeros import zeroed_tail
 from pyllama.errors import ModelError
 
 _DEFAULT_FIT_TOKENS = 16384  # the pool of an LLM with the default settings
@@ -26,12 +28,20 @@ class Loader:
         self.header = Header.read(path)
         self._settings = settings
         whole = not settings.get("vocab_only")
-        if whole and (fault := self.header.fault()):
+        if whole and (fault := self.header.fault() or zeroed_tail(self.header)):
             raise ModelError(f"{path} is damaged: {fault}")
         self.tried: TriedModel | None = None
         if settings.get("trial", True):
             self.tried = TriedModel("model" if whole else "vocabulary", path, self.header)
         self.placement = Placement(settings)
+        self._overrides = corrections.overrides(self.header)
+        self.placement.params.kv_overrides = self._overrides
+        copying = (
+            lib.LLAMA_LOAD_MODE_NONE,
+            lib.LLAMA_LOAD_MODE_MLOCK,
+            lib.LLAMA_LOAD_MODE_DIRECT_IO,
+        )
+        self.reads_in_place = self.placement.params.load_mode not in copying
         if whole and self.placement.gpus and self.placement.is_automatic:
             trained = self.header.n_ctx_train or _DEFAULT_FIT_TOKENS
             tokens = settings.get("fit_tokens", min(2 * trained, _DEFAULT_FIT_TOKENS))
@@ -55,10 +65,17 @@ class Loader:
         room.require(f"the model {self.path.name}", needed, free, advice)
 
     def load(self, report: Report | None) -> Pointer:
-        return self._load(self._params(), report)
+        tensors = () if self._settings.get("vocab_only") else self.header.tensors.values()
+        self.files = WeightFiles(tensor.file for tensor in tensors)
+        try:
+            return self._load(self._params(), report)
+        except BaseException:
+            self.files.close()
+            raise
 
     def free(self, model: Pointer) -> None:
         lib.llama_model_free(model)
+        self.files.close()
         self.placement.disconnect()
 
     @contextmanager

@@ -50,11 +50,11 @@ class ModelFile(Resource):
     def _open(self, progress: Progress) -> None:
         self._loader = loader = Loader(self.path, self._settings)
         self._header = header = loader.header
-        self._weights_digest = header.sample_weights()  # now, while the file is surely the same
         loader.placement.warn_if_gpu_is_idle()
         loader.require_room()
         with reporting(progress, "Loading") as report:
             pointer = loader.load(report if progress else None)
+        self._files = loader.files
         used = _native.model_devices(engine.address(pointer))
         gpus = [gpu for gpu in loader.placement.gpus if engine.address(gpu) in used]
         self._handle = Handle("Model", pointer, loader.free, shared=True, needs_threads=bool(gpus))
@@ -62,7 +62,7 @@ class ModelFile(Resource):
         self.metadata = header.metadata
         self.architecture = header.architecture
         self.description = _describe(pointer)
-        self.vocab = Vocab(self._handle)
+        self.vocab = Vocab(self._handle, header.metadata)
         self.devices = list(map(devices.describe, gpus or [devices.cpu()]))
         self.n_ctx_train = lib.llama_model_n_ctx_train(pointer)
         self.n_embd = lib.llama_model_n_embd(pointer)
@@ -70,6 +70,13 @@ class ModelFile(Resource):
         self.gpu_layers = loader.placement.offloaded(self.n_layer)
         self.n_params = lib.llama_model_n_params(pointer)
         self.weight_bytes = header.weight_bytes
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the file that its weights are mapped from was overwritten, which ends its use."""
+        with self._handle.lock:
+            _ = self.handle
+            return self._loader.reads_in_place and self._files.have_changed()
 
     def __repr__(self) -> str:
         return f"<Model {self.description} from {self.path.name}>"

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from pyllama import _checks
 from pyllama.capi import lib
 from pyllama.core.engine import Floats, Pointer, copy_floats
@@ -14,10 +16,11 @@ Getter = Callable[[Pointer, int], Pointer]
 class Rows:
     """One kind of row, by batch index or by sequence. The caller holds the context's lock."""
 
-    def __init__(self, context: Handle, getter: Getter, width: int) -> None:
+    def __init__(self, context: Handle, getter: Getter, width: int, scale: float = 1.0) -> None:
         self._context = context
         self._getter = getter
         self._width = width
+        self._scale = scale
         self.keys: list[int] = []
         self.kept: dict[int, Floats] = {}
 
@@ -47,17 +50,20 @@ class Rows:
         row = self._getter(context, key)
         if not row:
             raise InvalidArgumentError("the last step gave no such output")
-        return copy_floats(row, self._width)
+        return self.scaled(copy_floats(row, self._width))
+
+    def scaled(self, row: Floats) -> Floats:
+        return row if self._scale == 1 else row * np.float32(self._scale)
 
 
 class Outputs:
-    def __init__(self, context: Handle) -> None:
+    def __init__(self, context: Handle, logit_scale: float) -> None:
         model = lib.llama_get_model(context.pointer)
         n_vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
         n_embd = lib.llama_model_n_embd_out(model)
         ranks = lib.llama_pooling_type(context.pointer) == lib.LLAMA_POOLING_TYPE_RANK
         n_pooled = lib.llama_model_n_cls_out(model) if ranks else n_embd
-        self.logits = Rows(context, lib.llama_get_logits_ith, n_vocab)
+        self.logits = Rows(context, lib.llama_get_logits_ith, n_vocab, logit_scale)
         self.embeddings = Rows(context, lib.llama_get_embeddings_ith, n_embd)
         self.pooled = Rows(context, lib.llama_get_embeddings_seq, n_pooled)
 

@@ -53,4 +53,7 @@ class Pooler(Stepper):
             if not self._process(self._batch.pointer, runs, encode=self._has_encoder, flags=[stop]):
                 return None
             rows = self._outputs.pooled if self._pools else self._outputs.embeddings
-            return np.stack([rows.get(key) for key in rows.keys])
+            result = np.stack([rows.get(key) for key in rows.keys])
+        if damage := self.damage_in(result):
+            raise damage
+        return result

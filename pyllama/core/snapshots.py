@@ -58,9 +58,9 @@ def _storable(context: Context, seq: int) -> int:
 def _fingerprints(context: Context) -> tuple[str, str]:
     """What decides whether a state opens, and whether its blob can be used."""
     model = context.model
-    layout = f"{model._weights_digest} {engine.version()} {context._layout}"
+    layout = f"{model._files.digest} {engine.version()} {context._layout}"
     return (
-        f"{model.architecture}:{model.vocab._digest}",
+        f"{model.metadata.get('pyllama.family', model.architecture)}:{model.vocab._digest}",
         hashlib.sha256(layout.encode()).hexdigest(),
     )
 

@@ -19,6 +19,7 @@ from pyllama.core.handle import Handle
 from pyllama.core.memory import Checkpoint
 from pyllama.core.model import ModelFile
 from pyllama.core.state import State
+from pyllama.errors import ModelError
 
 Flag = _native.Flag
 
@@ -107,7 +108,7 @@ class Stepper(Context):
                 status = _native.process(self._address, self._batch_address, kind, flags)
             finally:
                 lib.llama_set_causal_attn(self._pointer, True)
-            return status == DONE or self._stopped(status, [run])
+            return self._is_done(status, [run])
 
     def step(self, runs: list[Run], flags: Sequence[Flag]) -> bool:
         """Read tokens, a run for each sequence. False if it stopped because every flag was set."""
@@ -117,10 +118,16 @@ class Stepper(Context):
                 with self.model._handle.common_lock:
                     self._has_new_blend = False
                     return self.step(runs, flags)
-            status = _native.step(self._address, self._batch_address, runs, flags)
-            return status == DONE or self._stopped(status, runs)
+            if self.model._files.are_lost:
+                self._require_weights()
+            return self._is_done(
+                _native.step(self._address, self._batch_address, runs, flags), runs
+            )
 
-    def _stopped(self, status: int, runs: list[Run]) -> bool:
+    def _is_done(self, status: int, runs: list[Run]) -> bool:
+        self._require_weights(status)
+        if status == DONE:
+            return True
         if status != ABORTED:
             raise self._failure(status, sum(len(run.entries) for run in runs))
         self._discard([], [])  # the caller compares what is left with what it had read
@@ -128,12 +135,23 @@ class Stepper(Context):
 
     def row(self, index: int) -> Floats:
         """The engine's own logits, not a copy: see `lock`."""
-        return np.frombuffer(_native.logits(self._address, index), np.float32)
+        row = np.frombuffer(_native.logits(self._address, index), np.float32)
+        return self._outputs.logits.scaled(row)
 
-    def save_tokens(self, seq: int, tokens: list[int]) -> State:
+    def damage_in(self, outputs: Floats) -> ModelError | None:
+        """No input makes a sound model give these."""
+        if np.isnan(outputs).any() or np.isposinf(outputs).any():
+            culprit = f"{self.model.path}{' or an adapter' if self.blend.key else ''}"
+            return ModelError(
+                f"the model gave NaN or infinity: {culprit} is damaged, or overflows its number type"
+            )
+        return None
+
+    def save_tokens(self, seq: int, tokens: list[int], logits: Floats) -> State:
         """`save`, for a sequence that holds `tokens`."""
         with self.lock:
-            self.memory._histories[seq].tokens = tokens.copy()
+            history = self.memory._histories[seq]
+            history.tokens, history.logits = tokens.copy(), logits.copy()
             return self.save(seq)
 
     def wipe(self) -> None:

@@ -1,19 +1,21 @@
 """A model's vocabulary: text to token ids and back."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, cached_property, partial
 from typing import Any
 
 from pyllama import _checks
 from pyllama.capi import _native, ffi, lib
-from pyllama.core import engine, pieces
+from pyllama.core import composing, engine, pieces
 from pyllama.core.engine import Pointer
 from pyllama.core.handle import Handle
+from pyllama.core.wordpiece import WordPiece
 from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
 
 MAX_TEXT_BYTES = 2**26
 
+_BERTS_UNKNOWN = 100  # which the engine assumes
 _PIECES_KEPT = 2048  # or memory would creep up for hours, as rare tokens come
 
 
@@ -25,12 +27,14 @@ class Vocab:
     adds_bos: bool
     """Whether a prompt starts with `bos`."""
 
-    def __init__(self, model: Handle) -> None:
+    def __init__(self, model: Handle, metadata: Mapping[str, Any]) -> None:
         self._model = model
+        self._metadata = metadata
         vocab = lib.llama_model_get_vocab(model.pointer)
         self._pointer = vocab
         self._type = lib.llama_vocab_type(vocab)
         self._size = lib.llama_vocab_n_tokens(vocab)
+        self._composes = self._type == lib.LLAMA_VOCAB_TYPE_BPE and composing.is_wanted(metadata)
         self._pieces: dict[int, bytes] = {}
         self.bos = self._token_or_none(lib.llama_vocab_bos(vocab))
         self.eos = self._token_or_none(lib.llama_vocab_eos(vocab))
@@ -63,11 +67,18 @@ class Vocab:
             raise UnsupportedError(
                 f"this vocabulary adds a {name} token but names none: pass add_special=False"
             )
-        if len(text) <= 2 * pieces.BLOCK or self._type == lib.LLAMA_VOCAB_TYPE_TEST:
+        is_word_piece = self._type == lib.LLAMA_VOCAB_TYPE_WPM
+        if self._composes:
+            text = composing.composed(text, self._special_ids(parse_special))
+        if is_word_piece:
+            tokens = list(self._word_piece.encode(text, self._special_ids(parse_special)))
+        elif len(text) > 2 * pieces.BLOCK and self._type != lib.LLAMA_VOCAB_TYPE_TEST:
+            tokens = self._tokenize_in_pieces(text, parse_special)
+        else:
             return self._tokenize(text, add_special, parse_special)
         added = self._tokenize("", add_special, False)
-        leading = int(self.adds_bos or self._type == lib.LLAMA_VOCAB_TYPE_WPM)
-        return added[:leading] + self._tokenize_in_pieces(text, parse_special) + added[leading:]
+        leading = int(self.adds_bos or is_word_piece)
+        return added[:leading] + tokens + added[leading:]
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """`special` spells out control tokens. Bytes that are not UTF-8 become U+FFFD."""
@@ -149,32 +160,46 @@ class Vocab:
         return frozenset(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_BYTE))
 
     @cached_property
-    def _control_spellings(self) -> dict[str, bool]:
-        return self._spellings(self.control_tokens)
+    def _word_piece(self) -> WordPiece:
+        texts = self._scan(_native.token_texts).decode(errors="replace").split("\0")[:-1]
+        unknown = self._metadata.get("tokenizer.ggml.unknown_token_id", _BERTS_UNKNOWN)
+        if type(unknown) is not int or self._token_or_none(unknown) is None:
+            raise UnsupportedError("this WordPiece vocabulary has no token for unknown words")
+        return WordPiece(texts, unknown, self._metadata)
+
+    def _special_ids(self, parse_special: bool) -> dict[str, int]:
+        return self._all_special_ids if parse_special else self._user_defined_ids
 
     @cached_property
-    def _user_defined_spellings(self) -> dict[str, bool]:
-        return self._spellings(self.user_defined_tokens)
+    def _all_special_ids(self) -> dict[str, int]:
+        return self._user_defined_ids | self._by_spelling(self.control_tokens)
 
-    def _spellings(self, tokens: frozenset[int]) -> dict[str, bool]:
-        stripping = set(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_LSTRIP))
+    @cached_property
+    def _user_defined_ids(self) -> dict[str, int]:
+        return self._by_spelling(self.user_defined_tokens)
+
+    @cached_property
+    def _stripping_tokens(self) -> frozenset[int]:
+        return frozenset(self._scan(_native.tokens_with, lib.LLAMA_TOKEN_ATTR_LSTRIP))
+
+    def _by_spelling(self, tokens: frozenset[int]) -> dict[str, int]:
         with self._model.lock:
-            return {
-                engine.string(lib.llama_vocab_get_text(self.handle, token)): token in stripping
-                for token in tokens
-            }
+            return {engine.string(lib.llama_vocab_get_text(self.handle, t)): t for t in tokens}
 
     def _tokenize_in_pieces(self, text: str, parse_special: bool) -> list[int]:
-        specials = self._user_defined_spellings | (self._control_spellings if parse_special else {})
+        ids = self._special_ids(parse_special)
+        specials = {spelling: token in self._stripping_tokens for spelling, token in ids.items()}
         cutters: dict[int, pieces.Cutter] = {
             lib.LLAMA_VOCAB_TYPE_BPE: pieces.in_long_run,
             lib.LLAMA_VOCAB_TYPE_SPM: partial(pieces.after_bytes, cache(self._is_spelled_in_bytes)),
         }
-        tokens = []
-        for lead, piece in pieces.split(text, specials, cutters.get(self._type)):
-            dropped = len(self._tokenize(lead, False, False)) if lead else 0
-            tokens += self._tokenize(lead + piece, False, parse_special)[dropped:]
-        return tokens
+        return pieces.tokenized(
+            text,
+            specials,
+            cutters.get(self._type),
+            lambda piece: self._tokenize(piece, False, parse_special),
+            partial(self.piece, special=True),
+        )
 
     def _is_spelled_in_bytes(self, character: str) -> bool:
         return not self._byte_tokens.isdisjoint(self._tokenize(character, False, False)[-1:])

@@ -1,9 +1,7 @@
 """Reads tensors from a GGUF file, since the engine does not hand them out."""
 
-import os
-import sys
 from collections.abc import Iterable
-from typing import BinaryIO
+from io import FileIO
 
 import numpy as np
 
@@ -12,6 +10,7 @@ from pyllama.core.engine import Floats
 from pyllama.core.handle import Handle, Resource
 from pyllama.core.header import Tensor
 from pyllama.core.model import ModelFile
+from pyllama.core.weight_files import read_at
 from pyllama.errors import ModelError
 
 _PLAIN_TYPES = {lib.GGML_TYPE_F32: np.float32, lib.GGML_TYPE_F16: np.float16}
@@ -23,12 +22,12 @@ class Table(Resource):
     def __init__(self, model: ModelFile, name: str) -> None:
         self._tensor = tensor = model._header.tensors[name]
         try:
-            if model._header.sample_weights() != model._weights_digest:
-                raise _changed(tensor)
-            file = tensor.file.open("rb", buffering=0)
+            file = FileIO(tensor.file)
         except OSError as error:
             raise ModelError(f"{tensor.file} cannot be read again: {error.strerror}") from error
-        self._handle = Handle("Model", file, type(file).close, model._handle, shared=True)
+        self._handle = Handle("Model", file, FileIO.close, model._handle, shared=True)
+        if not model._files.are_at_their_paths():
+            raise _changed(tensor)
 
     def __len__(self) -> int:
         return self._tensor.size // _row_bytes(self._tensor)
@@ -44,10 +43,10 @@ def read_tensor(model: ModelFile, name: str) -> Floats:
         return table.rows(range(len(table)))
 
 
-def read_rows(file: BinaryIO, tensor: Tensor, indices: Iterable[int]) -> Floats:
+def read_rows(file: FileIO, tensor: Tensor, indices: Iterable[int]) -> Floats:
     """Not mapped, because a file that shrinks under a mapping kills the process."""
     size = _row_bytes(tensor)
-    rows = [_read_at(file, tensor.offset + size * index, size) for index in indices]
+    rows = [read_at(file, tensor.offset + size * index, size) for index in indices]
     if len(data := b"".join(rows)) < size * len(rows):
         raise _changed(tensor)
     raw = np.frombuffer(data, np.uint8).reshape(-1, size)
@@ -60,13 +59,6 @@ def read_rows(file: BinaryIO, tensor: Tensor, indices: Iterable[int]) -> Floats:
             return np.array(quants.dequantize(raw, GGMLQuantizationType(tensor.type)), np.float32)
     except (NotImplementedError, ValueError) as error:
         raise ModelError(f"{tensor.file} has a tensor that cannot be read: {error}") from None
-
-
-def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
-    if sys.platform != "win32":  # a forked child shares the file's position
-        return os.pread(file.fileno(), size, offset)
-    file.seek(offset)
-    return file.read(size)
 
 
 def _row_bytes(tensor: Tensor) -> int:

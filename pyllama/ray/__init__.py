@@ -97,6 +97,7 @@ def _split(
             "an Adapter belongs to a Model in this process: "
             'pass settings={"adapters": path}, and each actor opens its own'
         )
+    options = _checks.reusable(options)
     checked = _checks.checked(options, table, beside=["column", "output", "schema", *others])
     stage = {name: checked.pop(name) for name in StageOptions.__annotations__ if name in checked}
     request = {name: options[name] for name, value in checked.items() if value is not None}

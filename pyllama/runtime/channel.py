@@ -61,6 +61,8 @@ class Tally:
     accepted_tokens: int = 0
     dropped_tokens: int = 0
     stop: bytes | None = None
+    end: tuple[int, Likelihood] | None = None
+    """The end token, if one came and logprobs were asked for."""
 
 
 class Channel:

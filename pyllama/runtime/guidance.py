@@ -2,10 +2,13 @@
 
 import functools
 import json
+import re
 import threading
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pyllama.core.engine import Floats
@@ -14,9 +17,12 @@ from pyllama.core.logprobs import apply_bitmask
 from pyllama.core.vocab import Vocab
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.constraints import Constraint
+from pyllama.runtime.json_place import Place, needs_watching
 
 _COMPILED_KEPT = 16  # each is many small blocks, and turning more of them over fragments the heap
 _LONGEST_PIECE = 32  # bytes
+_ENDING_OR_DIGIT = re.compile(rb"[],}0-9]")
+_LONGEST_LOOK = 200  # bytes
 _LIMITS = LLParserLimits(verbose_errors=False)  # which would quote its whole state
 
 _parked = threading.local()
@@ -84,6 +90,59 @@ class Guided(Constraint):
             raise InvalidArgumentError(f"the constraint cannot go on: {reason}")
 
 
+class Watched(Guided):
+    """Also keeps what no grammar can: that a list's items differ, and integers' bounds past 2**53."""
+
+    def __init__(
+        self, matcher: LLMatcher, end_tokens: Collection[int], source: "_Tokenizer", schema: Any
+    ) -> None:
+        super().__init__(matcher, end_tokens)
+        self._source = source
+        self._place = Place.at_start(schema)
+
+    def mask(self, logits: Floats, reach: Reach) -> None:
+        """Tokens are tried one by one, so no more of them than the sampler could reach."""
+        super().mask(logits, reach)
+        if not self._place.is_watched:
+            return
+        allowed = np.flatnonzero(logits > -np.inf)
+        if not reach.best:
+            logits[[token for token in allowed.tolist() if not self._is_safe(token)]] = -np.inf
+            return
+        ranked = map(int, allowed[np.argsort(-logits[allowed], kind="stable")])
+        kept = list(islice(filter(self._leads_on, ranked), reach.best))
+        kept += [token for token in reach.others if token < len(logits) and self.allows(token)]
+        values = logits[kept]
+        logits[:] = -np.inf
+        logits[kept] = values
+
+    def allows(self, token: int) -> bool:
+        return super().allows(token) and self._leads_on(token)
+
+    def accept(self, token: int) -> None:
+        super().accept(token)
+        self._place = self._place.after(self._source.tokens[token]) or self._place
+
+    def _is_safe(self, token: int) -> bool:
+        """Most tokens neither end an item nor were ever written, and need no closer look."""
+        piece = self._source.tokens[token]
+        is_suspect = _ENDING_OR_DIGIT.search(piece) or piece.strip() in self._place.text
+        return not is_suspect or self._leads_on(token)
+
+    def _leads_on(self, token: int) -> bool:
+        return token in self._end_tokens or self._has_way_out(self._place, [token])
+
+    def _has_way_out(self, before: Place, path: list[int]) -> bool:
+        """Whether the path's last token, from `before`, can be followed by anything but a repeat."""
+        if (place := before.after(self._source.tokens[path[-1]])) is None:
+            return False
+        if not place.may_repeat or len(path) > _LONGEST_LOOK:
+            return True
+        longer = ([*path, token] for token in self._source.single_bytes)
+        allowed = (each for each in longer if self._matcher.validate_tokens(each) == len(each))
+        return any(self._has_way_out(place, each) for each in allowed)
+
+
 class Compiler:
     """Compiles grammars for one vocabulary, and keeps the latest."""
 
@@ -93,13 +152,17 @@ class Compiler:
         if not vocab.end_tokens:
             raise UnsupportedError("a constraint needs a vocabulary with an end token")
         self._end_tokens = vocab.end_tokens
-        source = TokenizerWrapper(_Tokenizer(vocab, encode, markers))
+        self._source = _Tokenizer(vocab, encode, markers)
+        source = TokenizerWrapper(self._source)
         _raise_parked()
         tokenizer = LLTokenizer(source, eos_token=sorted(vocab.end_tokens))
         self._compile = functools.lru_cache(_COMPILED_KEPT)(functools.partial(_compile, tokenizer))
 
-    def start(self, name: str, grammar: str) -> Guided:
-        return Guided(self._compile(name, grammar).deep_copy(), self._end_tokens)
+    def start(self, name: str, grammar: str, schema: Any = None) -> Guided:
+        matcher = self._compile(name, grammar).deep_copy()
+        if needs_watching(schema):
+            return Watched(matcher, self._end_tokens, self._source, schema)
+        return Guided(matcher, self._end_tokens)
 
 
 def _compile(tokenizer: LLTokenizer, name: str, grammar: str) -> LLMatcher:
@@ -156,6 +219,12 @@ class _Tokenizer:
             tokens.append(self._by_piece[piece])
             data = data[len(piece) :]
         return tokens
+
+    @functools.cached_property
+    def single_bytes(self) -> list[int]:
+        """A token for each byte. Letters come first, since a free string takes any."""
+        singles = sorted((piece for piece in self._by_piece if len(piece) == 1), key=bytes.isalnum)
+        return [self._by_piece[piece] for piece in reversed(singles)]
 
     @functools.cached_property
     def _by_piece(self) -> dict[bytes, int]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyllama.core.adapters import Blend
 from pyllama.core.engine import Floats
@@ -21,6 +21,13 @@ from pyllama.runtime.prefix_cache import PrefixCache
 from pyllama.runtime.stops import StopFilter
 
 _PLAIN = Blend()
+
+
+class Use(NamedTuple):
+    """How a job that generates nothing reads its tokens."""
+
+    blend: Blend
+    cache: bool
 
 
 class Job:
@@ -113,6 +120,8 @@ class Generation(Job):
         if self.wanted == len(self.tokens):
             token = self._sample(logits)
             if token in self._vocab.end_tokens:
+                if self._top is not None:
+                    self.channel.tally.end = token, likelihood(logits, token, self._top)
                 return self._finish("stop")
             self._append(token)
             if self._constraint:
@@ -174,9 +183,10 @@ class Scoring(Job):
     """Gives the likelihood of each of the given tokens from `wanted` on, and the `top` in its place."""
 
     def __init__(
-        self, channel: Channel, tokens: list[int], wanted: int, blend: Blend, top: int = 0
+        self, channel: Channel, tokens: list[int], wanted: int, use: Use, top: int = 0
     ) -> None:
-        super().__init__(channel, tokens[:-1], wanted, blend=blend)  # nothing follows the last
+        # Nothing follows the last.
+        super().__init__(channel, tokens[:-1], wanted, cache=use.cache, blend=use.blend)
         self._scored, self._top = tokens, top
 
     def observe(self, logits: Floats) -> None:
@@ -197,15 +207,15 @@ class Reading(Job):
 class Saving(Reading):
     """And takes a snapshot."""
 
-    def __init__(self, channel: Channel, tokens: list[int]) -> None:
-        super().__init__(channel, tokens, len(tokens))
+    def __init__(self, channel: Channel, tokens: list[int], *, cache: bool) -> None:
+        super().__init__(channel, tokens, len(tokens), cache=cache)
         self.state: State | None = None
 
     def seat(self, context: Stepper, seq: int) -> None:
         self._save = functools.partial(context.save_tokens, seq, self.tokens)
 
     def observe(self, logits: Floats) -> None:
-        self.state = self._save()
+        self.state = self._save(logits)
         super().observe(logits)
 
 

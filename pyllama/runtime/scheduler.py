@@ -5,7 +5,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from pyllama.core.batch import Run
@@ -51,9 +51,14 @@ class Running:
 
 class Scheduler:
     def __init__(
-        self, context: Stepper, allowance: Allowance, new_drafter: Callable[[], Drafter] | None
+        self,
+        context: Stepper,
+        allowance: Allowance,
+        new_drafter: Callable[[], Drafter] | None,
+        prompt_pause: float = 0,
     ) -> None:
         self.context = context
+        self._prompt_pause = prompt_pause
         self.cache = PrefixCache(context, allowance)
         self.queue: deque[Job] = deque()
         """The one thing here that other threads change: they append to it."""
@@ -70,6 +75,16 @@ class Scheduler:
         return bool(self.admitted or self.queue)
 
     def step(self) -> None:
+        self._step()
+        started = (request for request in self.admitted.values() if request)
+        if self._prompt_pause and any(len(r.slot.tokens) < r.job.n_prompt for r in started):
+            self._rest()
+
+    def _rest(self) -> None:
+        """For machines that overheat, or whose GPU also draws the screen."""
+        sleep(self._prompt_pause)
+
+    def _step(self) -> None:
         everyone = running = self._admit()
         if not running:
             return
@@ -269,7 +284,7 @@ class Scheduler:
             self._restart(request)
             return
         except BaseException as error:  # from a user's function, and meant for that user alone
-            job.channel.end(_for_reader(error))
+            job.channel.end(self.context.damage_in(self.context.row(row)) or _for_reader(error))
 
         request.streaming |= run.outputs > 0 and len(job.tokens) > job.n_prompt
         if drafted:

@@ -19,6 +19,8 @@ class WaveScheduler(Scheduler):
             for request in wave:  # all have ended
                 self._leave(request.job)
             self._crowded = False
+        elif self._prompt_pause:
+            self._rest()
 
     def _fits(self, job: Job) -> bool:
         is_alike = all(other.blend.key == job.blend.key for other in self.admitted)

@@ -1,4 +1,4 @@
-"""The threads behind one LLM: one owns the context, and one prepares requests for event loops."""
+"""The threads behind one LLM: one owns the context, and two prepare requests for event loops."""
 
 import os
 import threading
@@ -13,6 +13,7 @@ from pyllama.runtime.jobs import Generation, Job
 from pyllama.runtime.scheduler import Scheduler
 
 Prepare = Callable[[], Job]
+Lane = SimpleQueue[tuple[Channel, Prepare] | None]
 
 
 class Worker:
@@ -35,12 +36,16 @@ class Worker:
         self._has_orders = False
         """Set after `_stopped` or `threads`, so that the steps need look only at this."""
         self._doorbell: SimpleQueue[None] = SimpleQueue()
-        self._unprepared: SimpleQueue[tuple[Channel, Prepare] | None] = SimpleQueue()
+        self._texts: Lane = SimpleQueue()
+        self._media: Lane = SimpleQueue()
         self._deferred: set[Channel] = set()
         self._stepping = threading.Thread(target=self._step, name="pyllama", daemon=True)
-        self._preparing = threading.Thread(target=self._prepare, name="pyllama-input", daemon=True)
-        self._stepping.start()
-        self._preparing.start()
+        self._threads = [
+            threading.Thread(target=self._prepare, args=[lane], name=name, daemon=True)
+            for lane, name in [(self._texts, "pyllama-input"), (self._media, "pyllama-media")]
+        ] + [self._stepping]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def channels_waiting(self) -> list[Channel]:
@@ -86,11 +91,14 @@ class Worker:
             for job in jobs:
                 job.channel.cancel()
 
-    def submit_later(self, channel: Channel, prepare: Prepare) -> None:
-        """Render and tokenize on another thread, in order. Errors arrive through the channel."""
+    def submit_later(self, channel: Channel, prepare: Prepare, *, has_media: bool) -> None:
+        """Render and tokenize on another thread, in order. Errors arrive through the channel.
+
+        Media take seconds to encode, so text does not wait behind them.
+        """
         channel.on_change = self.changes.announce
         self._deferred.add(channel)
-        self._unprepared.put((channel, prepare))
+        (self._media if has_media else self._texts).put((channel, prepare))
         self.changes.announce()
         if self._stopped:
             channel.end(ClosedError("this LLM is closed"))
@@ -117,10 +125,11 @@ class Worker:
         self._stopped = self._has_orders = True
         self._cancel_all()
         self._doorbell.put(None)
-        self._unprepared.put(None)
-        if threading.current_thread() not in (self._stepping, self._preparing):
-            self._preparing.join()
-            self._stepping.join()
+        self._texts.put(None)
+        self._media.put(None)
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
 
     def _cancel_all(self) -> None:
         for channel in (
@@ -146,13 +155,13 @@ class Worker:
             self._cancel_all()
             self.on_exit.close()
 
-    def _prepare(self) -> None:
-        while self._prepare_one():
+    def _prepare(self, lane: Lane) -> None:
+        while self._prepare_one(lane):
             pass
 
-    def _prepare_one(self) -> bool:
+    def _prepare_one(self, lane: Lane) -> bool:
         """A call of its own, so that an idle thread refers to no request, nor to its LLM."""
-        if (item := self._unprepared.get()) is None:
+        if (item := lane.get()) is None:
             return False
         channel, prepare = item
         try:

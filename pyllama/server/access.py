@@ -100,12 +100,12 @@ class OwnOriginOnly:
         return f"{pages} are not allowed: see --allow-origin, or allow_origins="
 
     def _is_ours(self, host: str) -> bool:
-        """No stranger's name server can answer for an address, or for localhost."""
+        """No stranger's name server can answer for an address, or for these reserved names."""
         name = found[1].rstrip(".") if (found := _HOST.fullmatch(host)) else ""
         return (
             not host
             or not {name, "*"}.isdisjoint(self._hosts)
-            or name.rpartition(".")[2] == "localhost"
+            or name.rpartition(".")[2] in ("localhost", "internal")  # as in host.docker.internal
             or _address(name.strip("[]")) is not None
         )
 

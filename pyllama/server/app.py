@@ -42,10 +42,12 @@ def create_app(
     allow_hosts: str | Iterable[str] = (),
     max_queue: int = 64,
     max_body_bytes: int = 32 * 2**20,
+    truncate: bool = False,
 ) -> FastAPI:
     """An application to run or to mount. It borrows the models, and never closes them."""
     max_queue = _checks.integer("max_queue", max_queue)
     max_body_bytes = _checks.integer("max_body_bytes", max_body_bytes, 1, sys.maxsize)
+    truncate = _checks.boolean("truncate", truncate)
     origins, hosts = access.checked_origins(allow_origins), access.checked_hosts(allow_hosts)
     key = None if api_key is None else access.checked_key(api_key)
     models = [
@@ -57,7 +59,7 @@ def create_app(
         raise InvalidArgumentError("there is nothing to serve: pass llm, embedder or reranker")
     if embedder is not None and embedder.pooling == "none":
         raise InvalidArgumentError("the embedder must pool, since a text gets one vector")
-    service = Service(models, Metrics(llm), max_body_bytes, max_queue)
+    service = Service(models, Metrics(llm), max_body_bytes, max_queue, truncate=truncate)
 
     app = _App(
         title="pyllama",

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +17,9 @@ Body = TypeVar("Body", bound=pydantic.BaseModel)
 
 MAX_VALUES = 2**20
 PATIENCE = 60.0  # seconds for which a client may neither send nor read
+_SURROGATES = re.compile(
+    rb"(?:\\\\)+|\\ud[89ab]\w\w\\ud[c-f]\w\w|(?P<half>\\ud[89a-f][\da-f]{2})", re.IGNORECASE
+)
 
 
 async def read(request: Request, limit: int) -> bytes:
@@ -50,7 +54,7 @@ def parse(kind: type[Body], body: bytes) -> Body:
         if (encoding := json.detect_encoding(body)) != "utf-8":
             body = body.decode(encoding).encode()
         _require_modest(body)
-        data = pydantic_core.from_json(body, allow_inf_nan=False)
+        data = _from_json(body)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
@@ -59,6 +63,15 @@ def parse(kind: type[Body], body: bytes) -> Body:
         return kind.model_validate(data)
     except pydantic.ValidationError as error:
         raise _refusal(error, data) from None
+
+
+def _from_json(body: bytes) -> Any:
+    """JavaScript cuts a string between the halves of an emoji, and sends the half that is left."""
+    try:
+        return pydantic_core.from_json(body, allow_inf_nan=False)
+    except ValueError:
+        mended = _SURROGATES.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], body)
+        return pydantic_core.from_json(mended, allow_inf_nan=False)
 
 
 def _require_modest(body: bytes) -> None:

@@ -18,8 +18,6 @@ from pyllama.tasks.results import Chunk, Logprob, Reply
 from pyllama.tasks.stream import Stream
 
 MAX_MEDIA_BYTES = 2**29
-# Clients send a reply back with what they, or OpenAI, added to it.
-_NOT_FOR_THE_MODEL = ("parsed", "annotations", "refusal")
 
 
 async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
@@ -35,7 +33,7 @@ async def chat(visit: Visit[LLM], request: ChatRequest) -> Answer:
 
     starts = [functools.partial(start, index) for index in range(request.n)]
     choices = [_ChatChoice(index, llm.model.vocab) for index in range(request.n)]
-    visit = dataclasses.replace(visit, is_small=False) if with_media else visit
+    visit = dataclasses.replace(visit, has_media=with_media)
     return await Generation(visit, request, starts, choices).answer()
 
 
@@ -48,7 +46,7 @@ def _messages(request: ChatRequest) -> list[Json]:
 
 def _sent_back(reply: Mapping[str, Any]) -> Json:
     """OpenAI's replies may hold a refusal in place of content, or nothing at all."""
-    message = {key: value for key, value in reply.items() if key not in _NOT_FOR_THE_MODEL}
+    message = {key: value for key, value in reply.items() if key != "refusal"}
     content = reply.get("content") or reply.get("refusal")
     if isinstance(content, list):
         message["content"] = [

@@ -63,7 +63,7 @@ async def _lead(visit: Visit[LLM], request: CompletionRequest, prompt: _Prompt) 
     text = prompt if isinstance(prompt, str) else await off_loop(lambda: vocab.decode(tokens))
     if not request.echo or request.logprobs is None:
         return _Lead(len(text), text if request.echo else "")
-    scored = await prompt_logprobs(llm, tokens, request.logprobs)
+    scored = await prompt_logprobs(llm, tokens, request.logprobs, request.cache)
     return _Lead(len(text), text, await off_loop(lambda: _echoed(vocab, text, tokens[0], scored)))
 
 
@@ -117,7 +117,8 @@ class _TextChoice:
         self._speller = _Speller(vocab, lead.length)
 
     def whole(self, reply: Reply[Any]) -> Json:
-        logprobs = self._logprobs(reply.logprobs)
+        entries = None if reply.logprobs is None else [*reply.logprobs, *self._ending(reply)]
+        logprobs = self._logprobs(entries)
         if logprobs and (echoed := self._lead.logprobs):
             logprobs = {key: echoed[key] + values for key, values in logprobs.items()}
         return self._choice(self._lead.echo + reply.text, logprobs, reply.finish_reason)
@@ -130,7 +131,11 @@ class _TextChoice:
         return self._choice(chunk.text, self._logprobs(chunk.logprobs))
 
     def closing(self, reply: Reply[Any]) -> Json:
-        return self._choice("", None, reply.finish_reason)
+        return self._choice("", self._logprobs(self._ending(reply) or None), reply.finish_reason)
+
+    def _ending(self, reply: Reply[Any]) -> list[Logprob]:
+        """Those who score an echoed prompt ask for one token more, and drop the last entry."""
+        return [reply.end_logprob] if reply.end_logprob and self._lead.logprobs else []
 
     def _logprobs(self, entries: list[Logprob] | None) -> Json | None:
         return None if entries is None else self._speller.logprobs(entries)

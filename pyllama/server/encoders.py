@@ -20,15 +20,16 @@ async def embed(visit: Visit[Embedder], request: EmbeddingRequest) -> bytes:
     embedder, texts, kind = visit.model.task, _texts(request), request.input_type
     if (request.dimensions or 0) > embedder.dimensions:
         raise invalid("dimensions", f"must be at most {embedder.dimensions} for this model")
-    rows = await embedder.aembed(texts, prompt=kind, truncate=request.truncate)
+    truncate = visit.service.truncates(request.truncate)
+    rows = await embedder.aembed(texts, prompt=kind, truncate=truncate)
 
     def document() -> bytes:
         data = [
             {"object": "embedding", "index": index, "embedding": _spelled(row, request)}
             for index, row in enumerate(rows)
         ]
-        prompt = embedder.prompts[kind] if kind else ""
-        tokens = tokens_read(embedder, texts, truncate=request.truncate, prompt=prompt)
+        prompt = embedder.prompts[kind] if kind else embedder.default_prompt
+        tokens = tokens_read(embedder, texts, truncate=truncate, prompt=prompt)
         visit.service.metrics.tokens.labels("embedding").inc(tokens)
         return _listing(visit.model.name, tokens, data=data)
 
@@ -60,7 +61,8 @@ def _spelled(row: Floats, request: EmbeddingRequest) -> object:
 
 async def rerank(visit: Visit[Reranker], request: RerankRequest) -> bytes:
     """Order documents by how well they answer a query. A score is the model's logit."""
-    reranker, query, truncate = visit.model.task, request.query, request.truncate
+    reranker, query = visit.model.task, request.query
+    truncate = visit.service.truncates(request.truncate)
     texts = [item if isinstance(item, str) else item.text for item in request.documents]
     ranking = await reranker.arank(query, texts, top=request.top_n, truncate=truncate)
 

@@ -8,7 +8,13 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from pyllama.errors import ClosedError, ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.errors import (
+    ClosedError,
+    ContextFullError,
+    InvalidArgumentError,
+    ModelError,
+    UnsupportedError,
+)
 
 _log = logging.getLogger("pyllama.server")
 _LONGEST_MESSAGE = 2000  # some quote the request
@@ -63,7 +69,9 @@ def refusal_for(error: Exception) -> Refusal:
         case HTTPException():
             return Refusal(error.status_code, error.detail, headers=error.headers)
         case ContextFullError():
-            return Refusal(400, str(error), code="context_length_exceeded")
+            # LiteLLM knows an overflow only by OpenAI's words.
+            message = f"This model's maximum context length is {error.available} tokens: {error}"
+            return Refusal(400, message, code="context_length_exceeded")
         case UnsupportedError():
             return Refusal(400, str(error), code="unsupported_value")
         case InvalidArgumentError():
@@ -72,4 +80,8 @@ def refusal_for(error: Exception) -> Refusal:
             return Refusal(503, "the model has been closed")
     # Its own text may name the server's files.
     _log.error("a request failed", exc_info=error)
+    if isinstance(error, ModelError):
+        return Refusal(
+            500, "a model's file is damaged, or has changed since it was loaded: see the log"
+        )
     return Refusal(500, f"the server failed with {type(error).__name__}: its log has the cause")

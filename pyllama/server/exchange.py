@@ -11,12 +11,15 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from pyllama.server import bodies
-from pyllama.server.errors import refusal_for
+from pyllama.server.errors import Refusal, refusal_for
 from pyllama.server.queues import Places
 
 Events = AsyncGenerator[bytes, None]
 Answer = bytes | Events
 """A JSON document, or server-sent events."""
+
+PING_SECONDS = 10.0
+DOCUMENT_SECONDS = 240.0  # for which a document's status waits: Node gives up at 300
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -33,17 +36,21 @@ def event(data: object) -> bytes:
 
 
 class Exchange(Response):
-    def __init__(self, answer: Callable[[], Awaitable[Answer]], places: Places) -> None:
+    def __init__(self, answer: Callable[["Exchange"], Awaitable[Answer]], places: Places) -> None:
         super().__init__()
+        self.is_streamed = False
         self._answer = answer
         self._places = places
         self._has_begun = False
+        self._has_ended = False
         self._blocked_since = math.inf
+        self._last_word = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         work = asyncio.create_task(self._respond())
         gone = asyncio.create_task(_disconnection(receive))
+        pinging = asyncio.create_task(self._ping())
         try:
             while not (work.done() or gone.done() or self._is_stalled()):
                 await asyncio.wait(
@@ -52,6 +59,7 @@ class Exchange(Response):
         finally:
             work.cancel()
             gone.cancel()
+            pinging.cancel()
             self._places.release()
         if work.done():
             work.result()
@@ -61,45 +69,60 @@ class Exchange(Response):
     def _is_stalled(self) -> bool:
         return time.monotonic() - self._blocked_since >= bodies.PATIENCE
 
+    async def _ping(self) -> None:
+        """A long prompt takes minutes to read, and clients and proxies give up on a silent server."""
+        while True:
+            await asyncio.sleep(PING_SECONDS / 4)
+            patience = PING_SECONDS if self.is_streamed or self._has_begun else DOCUMENT_SECONDS
+            is_idle = self._blocked_since == math.inf and not self._has_ended
+            if is_idle and time.monotonic() - self._last_word >= patience:
+                await self._begin(200, _EVENTS if self.is_streamed else _JSON)
+                await self._more(b": ping\n\n" if self.is_streamed else b"\n")
+
     async def _respond(self) -> None:
         try:
-            answer = await self._answer()
-            # The status waits for the first event, so that an early failure can still set it.
-            first = answer if isinstance(answer, bytes) else await anext(answer)
+            if isinstance(answer := await self._answer(self), bytes):
+                await self._begin(200, [*_JSON, (b"content-length", b"%d" % len(answer))])
+                return await self._end(answer)
+            async with contextlib.aclosing(answer):
+                async for data in answer:
+                    # The status waits for the first event, so that an early failure can still set it.
+                    await self._begin(200, _EVENTS)
+                    await self._more(data)
+            return await self._end(b"data: [DONE]\n\n")
         except Exception as error:
-            refusal = refusal_for(error).response()
-            return await self._whole(refusal.status_code, refusal.raw_headers, bytes(refusal.body))
-        if isinstance(answer, bytes):
-            return await self._whole(200, [*_JSON, (b"content-length", b"%d" % len(first))], first)
-        async with contextlib.aclosing(answer):
-            return await self._stream(first, answer)
+            return await self._fail(refusal_for(error))
 
-    async def _whole(self, status: int, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
-        await self._begin(status, headers)
-        await self._end(body)
-
-    async def _stream(self, data: bytes, events: Events) -> None:
-        await self._begin(200, _EVENTS.copy())
-        while data:
-            await self._write({"type": "http.response.body", "body": data, "more_body": True})
-            try:
-                data = await anext(events, b"")
-            except Exception as error:
-                return await self._end(event(refusal_for(error).body))
-        return await self._end(b"data: [DONE]\n\n")
+    async def _fail(self, refusal: Refusal) -> None:
+        response = refusal.response()
+        if not self._has_begun:
+            await self._begin(response.status_code, response.raw_headers)
+            await self._end(bytes(response.body))
+        elif self.is_streamed:
+            await self._end(event(refusal.body))
+        else:  # left unfinished, so that no client takes its status for success
+            await self._more(bytes(response.body))
 
     async def _begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
-        self._has_begun = True
-        await self._write({"type": "http.response.start", "status": status, "headers": headers})
+        if not self._has_begun:
+            self._has_begun = True
+            await self._write(
+                {"type": "http.response.start", "status": status, "headers": [*headers]}
+            )
+
+    async def _more(self, body: bytes) -> None:
+        if not self._has_ended:
+            await self._write({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _end(self, body: bytes) -> None:
+        self._has_ended = True
         self._places.release()  # first, since the client may come straight back
         await self._write({"type": "http.response.body", "body": body})
 
     async def _write(self, message: Message) -> None:
         self._blocked_since = time.monotonic()
         await self._send(message)
-        self._blocked_since = math.inf
+        self._blocked_since, self._last_word = math.inf, time.monotonic()
 
 
 async def _disconnection(receive: Receive) -> None:

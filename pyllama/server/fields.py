@@ -1,12 +1,14 @@
 """What each request may hold. These lists are all that a client can pass on to the library."""
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator, with_config
 from typing_extensions import NotRequired, TypedDict
 
 from pyllama import _checks
+from pyllama.core.stages import MAX_WINDOW
 from pyllama.server.errors import unsupported
 
 T = TypeVar("T")
@@ -17,6 +19,24 @@ MAX_CHOICES = 128
 MAX_TEXTS = 2048
 MAX_TOP_LOGPROBS = 20
 MAX_TOKENIZED = 2**22
+
+
+def _minus_one_as(meaning: int | None) -> Callable[[Any], Any]:
+    return lambda value: meaning if value == -1 else value
+
+
+def _without_empty(stops: Any) -> Any:
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops or None
+
+
+# Clients that were written for llama-server, vLLM or Ollama say "none" and "all" in these ways.
+_AS_OTHER_SERVERS_READ: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["max_tokens", "max_completion_tokens", "seed"], _minus_one_as(None)),
+    **dict.fromkeys(["top_k", "top_n_sigma"], _minus_one_as(0)),
+    **dict.fromkeys(["penalty_last_n", "dry_penalty_last_n"], _minus_one_as(MAX_WINDOW)),
+    "stop": _without_empty,
+    "grammar": lambda grammar: None if grammar == "" else grammar,
+}
 
 
 class Fields(BaseModel):
@@ -36,6 +56,9 @@ class Fields(BaseModel):
             return data
         given = {k: v for k, v in data.items() if v is not None and k not in cls.ignored}
         known = _names(cls)
+        for name in given.keys() & known & _AS_OTHER_SERVERS_READ.keys():
+            if (value := _AS_OTHER_SERVERS_READ[name](given.pop(name))) is not None:
+                given[name] = value
         for name in given.keys() - known:
             if name in cls.refused:
                 raise unsupported(name, cls.refused[name])
@@ -101,8 +124,9 @@ class StreamOptions(Fields):
 
 
 class NamedSchema(Fields):
-    ignored = ("name", "description", "strict")
+    ignored = ("name", "strict")
 
+    description: str = ""
     document: Json | None = Field(None, alias="schema")
 
 
@@ -187,6 +211,7 @@ class ChatRequest(GenerationRequest):
     thinking: bool | int | None = None
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
+    show_schema: bool | None = None
 
 
 class CompletionRequest(GenerationRequest):
@@ -203,7 +228,7 @@ class EmbeddingRequest(ModelRequest):
     dimensions: int | None = Field(None, ge=1)
     # The rest are not OpenAI's.
     input_type: Literal["query", "document"] | None = None
-    truncate: bool = False
+    truncate: bool | None = None
 
 
 class Document(Fields):
@@ -215,7 +240,7 @@ class RerankRequest(ModelRequest):
     documents: List[str | Document] = Field(max_length=MAX_TEXTS)
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
-    truncate: bool = False
+    truncate: bool | None = None
 
 
 class TokenizeRequest(ModelRequest):

@@ -1,6 +1,7 @@
 """Runs a request's choices together, and gives them as one document or one stream of events."""
 
 import asyncio
+import functools
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -72,9 +73,10 @@ class Generation:
 
         So when there are several, a bad one is found before any other's first token is sent.
         """
-        if self._visit.is_small and len(self._starts) == 1:
+        visit = self._visit
+        if visit.is_small and not visit.has_media and len(self._starts) == 1:
             return [running.enter_context(self._starts[0]())]
-        prepared = self._visit.service.prepared
+        prepared = functools.partial(visit.service.prepared, has_media=visit.has_media)
         return [running.enter_context(await prepared(start)) for start in self._starts]
 
     async def _reply(self, stream: Stream[Any]) -> Reply[Any]:

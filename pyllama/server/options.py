@@ -62,7 +62,8 @@ def _schema(form: ResponseFormat) -> Json:
     if form.json_schema is None or form.json_schema.document is None:
         raise invalid("response_format.json_schema.schema", "is missing")
     _require_local_references("response_format", form.json_schema.document)
-    return form.json_schema.document
+    about = {"description": form.json_schema.description} if form.json_schema.description else {}
+    return {**about, **form.json_schema.document}
 
 
 def _require_local_references(param: str, schema: Any) -> None:
@@ -107,5 +108,6 @@ def _template_options(request: ChatRequest) -> Json:
     return {
         "thinking": _THINKING.get(effort or "") if request.thinking is None else request.thinking,
         "template_variables": variables or None,
+        "show_schema": request.show_schema,
         "continue_final_message": request.continue_final_message,
     }

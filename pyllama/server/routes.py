@@ -42,9 +42,10 @@ POSTS = {
 def endpoint(service: Service, post: Post) -> Callable[[Request], Awaitable[Response]]:
     """FastAPI's own parsing has no limits, and would run on the event loop."""
 
-    async def answer(visit: Visit[Any], body: bytes) -> Answer:
+    async def answer(visit: Visit[Any], body: bytes, exchange: Exchange) -> Answer:
         visit.places.hold(1)
         request = await visit.scan(lambda: bodies.parse(post.body, body))
+        exchange.is_streamed = getattr(request, "stream", False)
         if post.kind:
             service.require_answerable(request.model, visit.model)
         return await post.handler(visit, request)
@@ -78,6 +79,9 @@ class Lookups:
         """Needs no key."""
         if any(model.task.closed for model in self.service.models):
             raise Refusal(503, "a model has been closed")
+        for served in self.service.models:
+            if await self.service.has_changed(served):
+                raise Refusal(503, "a model's file has changed since it was loaded")
         return {"status": "ok"}
 
     async def metrics(self) -> Response:

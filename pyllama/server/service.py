@@ -35,7 +35,10 @@ class Service:
         metrics: Metrics,
         max_body_bytes: int,
         max_queue: int,
+        *,
+        truncate: bool,
     ) -> None:
+        self._truncate = truncate
         self.models = models
         self.metrics = metrics
         self.max_body_bytes = max_body_bytes
@@ -44,13 +47,24 @@ class Service:
         # Not the loop's own, which are the application's and may be busy for long.
         self._threads = ThreadPoolExecutor(_THREADS, "pyllama-server")
         self._preparers = ThreadPoolExecutor(_THREADS, "pyllama-server-input")
+        self._projecting = ThreadPoolExecutor(_THREADS, "pyllama-server-media")
+        self._checking = ThreadPoolExecutor(1, "pyllama-server-health")
+
+    async def has_changed(self, served: Served[Task]) -> bool:
+        """A file that was only touched is read again, which takes seconds."""
+        loop, model = asyncio.get_running_loop(), served.task.model
+        return await loop.run_in_executor(self._checking, lambda: model.has_changed)
+
+    def truncates(self, asked: bool | None) -> bool:
+        return self._truncate if asked is None else asked
 
     async def off_loop(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, function)
 
-    async def prepared(self, start: Callable[[], T]) -> T:
-        """Encoding an image can take many seconds, which other routes must not wait for."""
-        return await asyncio.get_running_loop().run_in_executor(self._preparers, start)
+    async def prepared(self, start: Callable[[], T], *, has_media: bool) -> T:
+        """Encoding an image can take many seconds, which text and other routes must not wait for."""
+        threads = self._projecting if has_media else self._preparers
+        return await asyncio.get_running_loop().run_in_executor(threads, start)
 
     def named(self, name: str | None) -> Served[LLM | Embedder | Reranker] | None:
         return next((model for model in self.models if model.name == name), None)
@@ -77,6 +91,7 @@ class Visit(Generic[Task]):
     places: Places
     is_small: bool
     """Whether a pass over the request is too short to be worth a thread."""
+    has_media: bool = False
 
     async def scan(self, function: Callable[[], T]) -> T:
         """Do what takes time in proportion to the request's size."""

@@ -31,6 +31,8 @@ def publish(draft: Path, path: Path) -> None:
     # Without the flush, a power cut could leave the new name with part of the data.
     with draft.open("rb+") as file:
         os.fsync(file.fileno())
+    with suppress(FileNotFoundError):
+        shutil.copymode(path, draft)
     draft.replace(path)
 
 

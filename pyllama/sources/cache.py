@@ -9,7 +9,7 @@ from pathlib import Path
 from pyllama import _cache
 from pyllama.sources import atomic
 
-IMPORTER_VERSION = 1
+IMPORTER_VERSION = 2
 """Raise it whenever the same checkpoint would be imported differently."""
 
 

@@ -17,8 +17,10 @@ _KIND = re.compile(
     r"([IT]?Q\d(?:_(?:\d|K|XXS|XS|S|M|L|XL|NL))*|BF16|FP?16|FP?32|MXFP4|NVFP4)"
     r"(?![A-Z0-9])"
 )
-# Projectors, importance matrices and draft heads are GGUF files too, but no models by themselves.
-_COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+# Projectors and draft heads are GGUF files too, but no models by themselves. In capitals and inside a
+# name, as in Qwen-MTP-Q4_K_M.gguf, the word says that a whole model has such a head.
+_HEADS = "(mtp|dflash|eagle3|dspark)"
+_COMPANION = re.compile(rf"(?i:mmproj[^/]*$|(^|/){_HEADS}[-/])|{_HEADS}-[^/]*$")
 
 
 def is_gguf(name: str) -> bool:
@@ -41,7 +43,13 @@ def shards(name: str) -> list[str]:
 def models(names: Iterable[str]) -> list[str]:
     """The models among these files, each by the name of its first shard."""
     files = (name for name in names if is_gguf(name))
-    return sorted({shards(f)[0] for f in files if not _COMPANION.search(PurePosixPath(f).name)})
+    return sorted({shards(f)[0] for f in files if not (_COMPANION.search(f) or _is_matrix(f))})
+
+
+def _is_matrix(name: str) -> bool:
+    """An importance matrix, and not a model that was quantized with one."""
+    own = PurePosixPath(name).name
+    return "imatrix" in own.lower() and "Q" not in (kind_of(own) or "")
 
 
 def kind_of(name: str) -> str | None:
@@ -72,9 +80,15 @@ def choose(candidates: Sequence[str], kind: str | None, where: str) -> str:
     return matches[0]
 
 
-def of_kind(candidates: Iterable[str], kind: str) -> list[str]:
-    wanted = kind_of(kind) if _KIND.fullmatch(kind) else kind
-    return [name for name in candidates if kind_of(name) == wanted]
+def of_kind(candidates: Sequence[str], kind: str) -> list[str]:
+    """Those that have it as a whole tag, as upstream finds them, or else as their quantization."""
+    tag = re.compile(rf"(^|[-./])(?<!UD-){re.escape(kind)}[-.]", re.IGNORECASE)
+    tagged = [name for name in candidates if tag.search(name)]
+    if not _KIND.fullmatch(kind):
+        return tagged
+    alike = [name for name in candidates if kind_of(name) == kind_of(kind)]
+    exact = [name for name in alike if name in tagged]
+    return exact if exact or kind.startswith("UD-") else alike
 
 
 def several_models(names: Iterable[str], where: str) -> ModelError:

@@ -30,6 +30,7 @@ class Classifier(EncoderTask):
     """Any number of threads and tasks can share one. In a list of texts, a pair counts as one.
 
     With `multi_label`, labels do not exclude each other, and each gets a probability of its own.
+    By default, the checkpoint says.
     """
 
     labels: tuple[str, ...]
@@ -38,12 +39,12 @@ class Classifier(EncoderTask):
         self,
         source: Source | Model,
         *,
-        multi_label: bool = False,
+        multi_label: bool | None = None,
         n_ctx: int | None = None,
         progress: Progress = False,
         **settings: Unpack[EncoderOptions],
     ) -> None:
-        multi_label = _checks.boolean("multi_label", multi_label)
+        multi_label = None if multi_label is None else _checks.boolean("multi_label", multi_label)
         with self._opening(source, n_ctx, progress, settings, ["multi_label"]) as owned:
             if not kinds.has_head(self.model):
                 raise kinds.wrong_kind(self.model, "Classifier needs a classification head")
@@ -51,6 +52,8 @@ class Classifier(EncoderTask):
             self._head = Head(self.model, owned)
             self._pooling = self._head.pooling
         self.labels = self._head.labels
+        if multi_label is None:
+            multi_label = self.model.metadata.get("pyllama.head.multi_label") is True
         self._activation = _sigmoid if multi_label or len(self.labels) == 1 else _softmax
 
     def logits(

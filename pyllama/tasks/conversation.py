@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
 import copy
 import dataclasses
 import functools
 import json
+import math
 import os
 import threading
 import weakref
@@ -19,8 +19,12 @@ from pyllama.chat.messages import Message, Messages
 from pyllama.chat.options import ChatOptions
 from pyllama.chat.tools import Tool, tools_of
 from pyllama.errors import ContextFullError, InvalidArgumentError
+from pyllama.runtime.channel import Channel
+from pyllama.runtime.jobs import Loading
 from pyllama.runtime.options import CONSTRAINTS
-from pyllama.tasks import conversation_file
+from pyllama.tasks import conversation_file, stored_options
+from pyllama.tasks.defaults import merged, overridden
+from pyllama.tasks.history import History
 from pyllama.tasks.results import Reply, ToolCall, Value
 from pyllama.tasks.turn import Script, Step, Turn
 
@@ -45,9 +49,10 @@ class Conversation:
         overflow: str,
         max_rounds: int,
         options: Mapping[str, Any],
+        shown_from: int = 0,
     ) -> None:
         self._llm = llm
-        self._messages = messages
+        self._history = History(messages, shown_from)
         self._overflow = _OVERFLOW("overflow", overflow)
         self._max_rounds = _checks.integer("max_rounds", max_rounds)
         self._options = _given(options, beside=["system", "overflow", "max_rounds"])
@@ -55,10 +60,41 @@ class Conversation:
         self._turn: weakref.ref[Turn[Any]] | None = None
         self._lock = threading.Lock()
 
+    @classmethod
+    def _load(
+        cls,
+        llm: LLM,
+        path: str | os.PathLike[str],
+        overflow: str | None,
+        max_rounds: int | None,
+        given: dict[str, Any],
+    ) -> Conversation:
+        record, state = conversation_file.load(llm, path)
+        saved = stored_options.decoded(record.options, llm.model, given.keys(), path)
+        overflow, rounds = overflow or record.overflow, max_rounds
+        # With more room than it had, it may show more again.
+        is_tight = overflow == "drop_oldest" and llm.n_ctx <= record.n_ctx
+        talk = cls(
+            llm,
+            record.messages,
+            overflow,
+            record.max_rounds if rounds is None else rounds,
+            {"tools": record.tools, **overridden(saved, given)},
+            record.shown_from if is_tight else 0,
+        )
+        if state and talk._in_effect(talk._options).get("cache", True):
+            llm._worker.run([Loading(Channel(), state)])
+        return talk
+
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the OpenAI-style messages so far."""
-        return copy.deepcopy(self._messages)
+        """A copy of the OpenAI-style messages so far, with those that the model no longer sees."""
+        return copy.deepcopy(self._history.messages)
+
+    @property
+    def dropped(self) -> int:
+        """How many of the oldest messages `"drop_oldest"` keeps out of the prompt."""
+        return len(self._history.messages) - len(self._history.shown())
 
     def send(
         self,
@@ -88,7 +124,7 @@ class Conversation:
     ) -> Turn[Value]:
         """As `send`, for `for` or `async for`."""
         said = chat_messages.copied([message] if isinstance(message, Mapping) else message)
-        settings = {**self._options, **_given(options, beside=["schema"]), "schema": schema}
+        settings = overridden(self._options, _given({**options, "schema": schema}))
         if settings.get("continue_final_message") or not settings.get(
             "add_generation_prompt", True
         ):
@@ -96,13 +132,12 @@ class Conversation:
                 "a conversation cannot use continue_final_message or add_generation_prompt: use chat"
             )
         with self._lock:
-            if (current := self._turn and self._turn()) and not current._is_over:
+            if (last := self._turn and self._turn()) and not last._give_way():
                 raise InvalidArgumentError(
                     "the last turn is still going on: finish or cancel it, or fork"
                 )
-            turn: Turn[Value] = Turn(
-                functools.partial(self._script, self._messages + said, settings)
-            )
+            history = self._history.extended(said)
+            turn: Turn[Value] = Turn(functools.partial(self._script, history, settings))
             self._turn = weakref.ref(turn)
         return turn
 
@@ -110,25 +145,33 @@ class Conversation:
 
     def fork(self) -> Conversation:
         """A copy that goes its own way. Both start from the same cached tokens."""
+        messages, shown_from = self._history
         return Conversation(
-            self._llm, self._messages, self._overflow, self._max_rounds, self._options
+            self._llm, messages, self._overflow, self._max_rounds, self._options, shown_from
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `LLM.load_conversation`, or leave the old one whole."""
-        chat_messages.require_decodable(self._messages)
+        history = self._history
+        chat_messages.require_decodable(history.messages)
         record = conversation_file.Record(
-            self._messages,
+            history.messages,
             [tool.definition for tool in self._options["tools"]],
             self._overflow,
             self._max_rounds,
+            stored_options.encoded(_checked(self._options)),
+            history.shown_from,
+            self._llm.n_ctx,
         )
-        conversation_file.save(self._llm, path, record, _given(self._options, raw=False))
+        conversation_file.save(self._llm, path, record, history, self._in_effect(self._options))
+
+    def _in_effect(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return merged(self._llm._defaults, _checked(options))
 
     def _script(
-        self, messages: list[Message], options: dict[str, Any], cancelled: threading.Event
+        self, history: History, options: dict[str, Any], cancelled: threading.Event
     ) -> Script:
-        tools: dict[str, Tool] = yield functools.partial(_prepared, messages, options["tools"])
+        tools: dict[str, Tool] = yield functools.partial(_prepared, history, options["tools"])
         options["tools"] = list(tools.values())
         if any(options.get(name) is not None for name in CONSTRAINTS):
             options.setdefault("tool_choice", "none")
@@ -136,67 +179,56 @@ class Conversation:
             if not rounds_left:
                 options["tool_choice"] = "none"
             if self._overflow == "drop_oldest":
-                messages = yield functools.partial(self._fitted, messages, options)
-            reply: Reply[Any] = yield self._llm.stream_chat(messages, **options)
+                history = yield functools.partial(self._fitted, history, self._in_effect(options))
+            reply: Reply[Any] = yield self._llm.stream_chat(history.shown(), **options)
             # A call that was cut short gets no result, so it must not be shown as made.
             calls = reply.tool_calls if reply.finish_reason == "tool_calls" else []
             said = dataclasses.replace(reply, tool_calls=calls).message
-            messages = messages + chat_messages.checked([said])
+            history = history.extended(chat_messages.checked([said]))
             runnable = all(call.error or tools[call.name].function for call in reply.tool_calls)
             if reply.finish_reason != "tool_calls" or not runnable:
                 break
             for call in reply.tool_calls:
                 result = "" if cancelled.is_set() else (yield from _result_of(call, tools))
-                messages.append(
+                history.messages.append(
                     {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
                 )
             options["tool_choice"] = "auto"  # a required call has now been made
         with self._lock:
             if cancelled.is_set() or reply.finish_reason == "cancelled":
                 return dataclasses.replace(reply, finish_reason="cancelled")
-            self._messages = messages
+            self._history = history
         return reply
 
-    def _fitted(self, messages: list[Message], options: Mapping[str, Any]) -> list[Message]:
-        """Drop whole turns, oldest first, so that a call never parts from its result."""
-        n_ctx, checked = self._llm.n_ctx, _given(options, raw=False)
-        room = n_ctx - min(options.get("max_tokens") or n_ctx // 4, n_ctx // 2)
-        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+    def _fitted(self, history: History, options: dict[str, Any]) -> History:
+        n_ctx = self._llm.n_ctx
 
-        def since(start: int) -> list[Message]:
-            rules = [m for m in messages[:start] if m["role"] in ("system", "developer")]
-            return rules + messages[start:]
-
-        def fits(candidate: list[Message], limit: int) -> bool:
+        def length(messages: list[Message]) -> float:
             try:
-                return len(self._llm._render(candidate, checked).tokens) <= limit
+                return len(self._llm._render(messages, options).tokens)
             except ContextFullError:
-                return False
+                return math.inf
 
-        if fits(messages, room):
-            return messages
-        # All that is left has to be read again, so room is made for a few turns more.
-        index = bisect.bisect_left(starts, True, key=lambda at: fits(since(at), room * 3 // 4))
-        return since(starts[min(index, len(starts) - 1)])
+        room = n_ctx - min(options.get("max_tokens") or n_ctx // 4, n_ctx // 2)
+        return history.within(room, length)
 
 
-def _prepared(messages: list[Message], tools: Sequence[Any]) -> dict[str, Tool]:
+def _prepared(history: History, tools: Sequence[Any]) -> dict[str, Tool]:
     """What is too slow for an event loop: decoding inline media, and describing tools."""
-    chat_messages.decoded(messages)
+    chat_messages.decoded(history.messages)
     return tools_of(tools)
 
 
-def _given(
-    options: Mapping[str, Any], *, beside: Sequence[str] = (), raw: bool = True
-) -> dict[str, Any]:
-    """The options that are set, once checked: as they were given, or in their checked form."""
-    options = {name: value for name, value in options.items() if name != "schema" or raw}
-    checked = _checks.checked(options, ChatOptions, beside=beside)
-    return (
-        {name: checked[name] if name == "tools" else options[name] for name in checked}
-        if raw
-        else checked
-    )
+def _given(options: Mapping[str, Any], *, beside: Sequence[str] = ()) -> dict[str, Any]:
+    """The options that are set, once checked, as they were given."""
+    options = _checks.reusable(options)
+    return {name: options[name] for name in _checked(options, beside)}
+
+
+def _checked(options: Mapping[str, Any], beside: Sequence[str] = ()) -> dict[str, Any]:
+    others = {name: value for name, value in options.items() if name != "schema"}
+    checked = _checks.checked(others, ChatOptions, beside=["schema", *beside])
+    return checked if options.get("schema") is None else {**checked, "schema": options["schema"]}
 
 
 def _result_of(call: ToolCall, tools: Mapping[str, Tool]) -> Generator[Step, Any, str]:

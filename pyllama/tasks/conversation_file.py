@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyllama import _checks
@@ -18,8 +19,9 @@ from pyllama.core.media import Media
 from pyllama.core.state import State
 from pyllama.errors import Error, StateError
 from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Loading, Saving
+from pyllama.runtime.jobs import Saving
 from pyllama.runtime.planner import common_prefix
+from pyllama.tasks.history import History
 
 if TYPE_CHECKING:
     from pyllama.tasks.llm import LLM
@@ -32,10 +34,18 @@ class Record(NamedTuple):
     tools: list[dict[str, Any]]
     overflow: str
     max_rounds: int
+    options: Mapping[str, Any] = MappingProxyType({})
+    shown_from: int = 0
+    n_ctx: int = 0
+    """The room to which `shown_from` was fitted."""
 
 
 def save(
-    llm: LLM, path: str | os.PathLike[str], record: Record, options: Mapping[str, Any]
+    llm: LLM,
+    path: str | os.PathLike[str],
+    record: Record,
+    history: History,
+    options: Mapping[str, Any],
 ) -> None:
     worker = llm._worker
     contents = stored.Contents(_KIND, worker.scheduler.context.fingerprints, {})
@@ -43,8 +53,9 @@ def save(
     is_plain = (
         not options.get("adapters", llm.adapters) and worker.scheduler.context.first_token is None
     )
-    if is_plain and (tokens := _next_prefix(llm, record.messages, options)):
-        worker.run([job := Saving(Channel(), tokens)])
+    is_wanted = is_plain and options.get("cache", True)
+    if is_wanted and (tokens := _next_prefix(llm, history.shown(), options)):
+        worker.run([job := Saving(Channel(), tokens, cache=True)])
         assert job.state is not None
         contents = job.state._to_stored(_KIND)
     document = json.dumps(record._replace(messages=_tag_raw(record.messages))._asdict()).encode()
@@ -52,23 +63,24 @@ def save(
     stored.write(path, stored.Contents(_KIND, contents.fingerprints, sections))
 
 
-def load(llm: LLM, path: str | os.PathLike[str]) -> Record:
-    contents, worker = stored.read(path, _KIND), llm._worker
-    model, layout = worker.scheduler.context.fingerprints
+def load(llm: LLM, path: str | os.PathLike[str]) -> tuple[Record, State | None]:
+    """With its snapshot, if that is of use here."""
+    contents = stored.read(path, _KIND)
+    model, layout = llm._worker.scheduler.context.fingerprints
     if contents.fingerprints[0] != model:
         raise StateError(f"{path} is from a model of another architecture or vocabulary")
     try:
         document = json.loads(bytes(contents.sections["messages"]))
-        record = Record(*(document[field] for field in Record._fields))
+        record = Record(**{field: document[field] for field in Record._fields if field in document})
         messages = _checks.instance("messages", _untag_raw(record.messages), list, "a list")
         record = record._replace(messages=messages and chat_messages.checked(messages))
+        _checks.integer("shown_from", record.shown_from, 0, len(messages))
+        _checks.integer("n_ctx", record.n_ctx)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"{path} has damaged messages: {error}") from None
-    if contents.fingerprints[1] == layout and "blob" in contents.sections:
-        state = State._from_stored(contents)
-        if len(state) < llm.n_ctx:
-            worker.run([Loading(Channel(), state)])
-    return record
+    fits = contents.fingerprints[1] == layout and "blob" in contents.sections
+    state = State._from_stored(contents) if fits else None
+    return record, state if state and len(state) < llm.n_ctx else None
 
 
 def _next_prefix(llm: LLM, messages: list[Message], options: Mapping[str, Any]) -> list[int]:

@@ -38,9 +38,17 @@ def merged(defaults: Mapping[str, Any], options: dict[str, Any]) -> dict[str, An
     """A request's own constraint or tools take the place of any default constraint."""
     if not defaults:
         return options
-    replaced = options.get("tools") or any(name in options for name in CONSTRAINTS)
-    kept = {k: v for k, v in defaults.items() if not (replaced and k in _CONSTRAINING)}
-    return kept | options
+    return overridden(_unconstrained(defaults) if options.get("tools") else defaults, options)
+
+
+def overridden(general: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The constraints count as one option."""
+    is_replaced = any(own.get(name) is not None for name in CONSTRAINTS)
+    return {**(_unconstrained(general) if is_replaced else general), **own}
+
+
+def _unconstrained(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _CONSTRAINING}
 
 
 def open_adapters(model: ModelFile, given: DefaultAdapters | None) -> dict[Change, float]:
@@ -57,7 +65,7 @@ def open_adapters(model: ModelFile, given: DefaultAdapters | None) -> dict[Chang
         if isinstance(given, Mapping):
             value = {opened(item): scale for item, scale in given.items()}
         elif isinstance(given, Iterable) and not isinstance(given, str):
-            value = list(map(opened, given))
+            value = list(map(opened, _checks.items("adapters", given)))
         else:
             value = opened(given)
         scales = adapters.scaled("adapters", value)

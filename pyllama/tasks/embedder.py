@@ -32,7 +32,7 @@ Embeddings = Floats | Any
 _POOLINGS: _checks.Choice[Pooling] = _checks.Choice(
     {"mean": "mean", "cls": "cls", "last": "last", "none": "none"}
 )
-_KEYWORDS = ("pooling", "query_prompt", "document_prompt", "normalize")
+_KEYWORDS = ("pooling", "query_prompt", "document_prompt", "default_prompt", "normalize")
 
 
 class Embedder(EncoderTask):
@@ -40,6 +40,8 @@ class Embedder(EncoderTask):
 
     dimensions: int
     prompts: dict[str, str]
+    default_prompt: str
+    """What goes before each text of a call that names no `prompt`."""
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Embedder(EncoderTask):
         pooling: Literal["mean", "cls", "last", "none"] | None = None,
         query_prompt: str | None = None,
         document_prompt: str | None = None,
+        default_prompt: str | None = None,
         normalize: Norm = True,
         n_ctx: int | None = None,
         progress: Progress = False,
@@ -63,6 +66,7 @@ class Embedder(EncoderTask):
                 "query": _prompt(self.model, "query", query_prompt),
                 "document": _prompt(self.model, "document", document_prompt),
             }
+            self.default_prompt = _prompt(self.model, "default", default_prompt)
         self.dimensions = self._turns.context.width
 
     @property
@@ -132,7 +136,9 @@ class Embedder(EncoderTask):
         return [like(text, piece) for piece in pieces]
 
     def _prefix(self, prompt: str | None) -> str:
-        return "" if prompt is None else _checks.Choice(self.prompts)("prompt", prompt)
+        if prompt is None:
+            return self.default_prompt
+        return _checks.Choice(self.prompts)("prompt", prompt)
 
     def _work(
         self,

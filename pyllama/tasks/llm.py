@@ -30,12 +30,12 @@ from pyllama.core.options import ModelOptions
 from pyllama.core.projector import Modalities, Settings
 from pyllama.errors import ClosedError, InvalidArgumentError
 from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Clearing, Job
+from pyllama.runtime.jobs import Clearing, Job, Use
 from pyllama.runtime.worker import Worker
 from pyllama.sources import Source
 from pyllama.sources.model import Model
-from pyllama.tasks import conversation_file, norms, prompt_files, scoring, setup
 from pyllama.tasks import defaults as request_defaults
+from pyllama.tasks import norms, prompt_files, scoring, setup
 from pyllama.tasks.conversation import Conversation, Overflow, Schema
 from pyllama.tasks.defaults import DefaultAdapters
 from pyllama.tasks.many import run_many
@@ -304,11 +304,13 @@ class LLM(Closeable):
         """As `chat_many`, for `complete`."""
         return self._many(self.stream_complete, CompleteOptions, prompts, errors, progress, options)
 
-    def render(self, messages: Messages, **options: Unpack[RenderOptions]) -> Prompt:
+    def render(
+        self, messages: Messages, *, schema: type | Schema = None, **options: Unpack[RenderOptions]
+    ) -> Prompt:
         """The prompt that `chat` would read."""
         _ = self._worker
-        checked = _checks.checked(options, RenderOptions)
-        return self._render(chat_messages.checked(messages), checked)
+        checked = _checks.checked(options, RenderOptions, beside=["schema"])
+        return self._render(chat_messages.checked(messages), {**checked, "schema": schema})
 
     def tokenize(self, prompt: PromptLike) -> Prompt:
         """The prompt that `complete` would read."""
@@ -322,9 +324,11 @@ class LLM(Closeable):
         norm, spans = norms.checked(normalize), self._preparer.renderer.project(media).spans
         return norms.apply(np.concatenate([span.rows for span in spans]), norm)
 
-    def save_state(self, path: str | os.PathLike[str], prompt: PromptLike) -> int:
+    def save_state(
+        self, path: str | os.PathLike[str], prompt: PromptLike, *, cache: bool | None = None
+    ) -> int:
         """Write what reading a prompt gives, up to its first medium. Returns its length in tokens."""
-        return prompt_files.save(self._worker, path, self.tokenize(prompt).tokens, self._blend())
+        return prompt_files.save(self._worker, path, self.tokenize(prompt).tokens, self._use(cache))
 
     def load_state(self, path: str | os.PathLike[str]) -> list[int]:
         """Put a saved state into the prefix cache, and return its tokens."""
@@ -340,13 +344,14 @@ class LLM(Closeable):
         *,
         overflow: Overflow = "raise",
         max_rounds: int = 8,
+        schema: type | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Conversation:
         """`options` hold for every turn. In each, the model may call tools `max_rounds` times."""
         opening = (
             [] if system is None else chat_messages.checked([{"role": "system", "content": system}])
         )
-        return Conversation(self, opening, overflow, max_rounds, options)
+        return Conversation(self, opening, overflow, max_rounds, {**options, "schema": schema})
 
     def load_conversation(
         self,
@@ -354,31 +359,27 @@ class LLM(Closeable):
         *,
         overflow: Overflow | None = None,
         max_rounds: int | None = None,
+        schema: type | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Conversation:
-        """A file holds its tools' descriptions, but no code: pass the functions again as `tools`."""
-        saved = conversation_file.load(self, path)
-        rounds = saved.max_rounds if max_rounds is None else max_rounds
-        return Conversation(
-            self,
-            saved.messages,
-            overflow or saved.overflow,
-            rounds,
-            {"tools": saved.tools, **options},
-        )
+        """A file holds its options, but no code: pass the tools' functions and a schema's type again."""
+        given = {**options} if schema is None else {**options, "schema": schema}
+        return Conversation._load(self, path, overflow, max_rounds, given)
 
-    def score(self, prompt: PromptLike, continuations: Iterable[PromptLike]) -> list[Score]:
+    def score(
+        self, prompt: PromptLike, continuations: Iterable[PromptLike], *, cache: bool | None = None
+    ) -> list[Score]:
         """How likely each continuation is to follow the prompt, which is read once."""
         worker, encoder = self._worker, self._preparer.renderer.encoder
         prefix = encoder.prompt(prompt)
         tails = _checks.items("continuations", continuations, "a list of continuations")
         texts = [prefix + encoder.continuation(tail) for tail in tails]
-        return scoring.score(worker, texts, len(prefix), self.n_ctx, self._blend())
+        return scoring.score(worker, texts, len(prefix), self.n_ctx, self._use(cache))
 
-    def perplexity(self, text: PromptLike) -> float:
+    def perplexity(self, text: PromptLike, *, cache: bool | None = None) -> float:
         """Over every token but the first, which is BOS if the model has one."""
         worker, tokens = self._worker, self._preparer.renderer.encoder.prompt(text)
-        logprob, each = scoring.score(worker, [tokens], 1, self.n_ctx, self._blend())[0]
+        logprob, each = scoring.score(worker, [tokens], 1, self.n_ctx, self._use(cache))[0]
         return math.exp(min(-logprob / len(each), 700))
 
     def status(self) -> Status:
@@ -415,6 +416,10 @@ class LLM(Closeable):
     def _blend(self, own: Mapping[Change, float] | None = None) -> Blend:
         return blend(self.model, self._adapters if own is None else own)
 
+    def _use(self, cache: bool | None) -> Use:
+        cache = self._defaults.get("cache", True) if cache is None else cache
+        return Use(self._blend(), _checks.boolean("cache", cache))
+
     def _preparer_for(self, options: Options) -> Preparer:
         template = options.get("template")
         return self._preparer if template is None else self._other_preparer(template)
@@ -440,7 +445,10 @@ class LLM(Closeable):
         transcript = Transcript(Channel(), with_logprobs=options.get("logprobs") is not None)
         stream: Stream[Any] = Stream(transcript, self)
         if _in_event_loop():
-            worker.submit_later(transcript.channel, functools.partial(prepare, options, transcript))
+            later = functools.partial(prepare, options, transcript)
+            worker.submit_later(
+                transcript.channel, later, has_media=chat_messages.has_media(prompt)
+            )
         else:
             worker.submit(prepare(options, transcript))
         return stream
@@ -454,6 +462,7 @@ class LLM(Closeable):
         progress: Progress,
         options: Options,
     ) -> list[Reply[Any] | Exception]:
+        options = _checks.reusable(options)
         _checks.checked(
             {k: v for k, v in options.items() if k != "schema"},
             table,
@@ -473,9 +482,11 @@ class LLM(Closeable):
             )
 
 
-async def prompt_logprobs(llm: LLM, tokens: list[int], top: int) -> list[Logprob]:
+async def prompt_logprobs(
+    llm: LLM, tokens: list[int], top: int, cache: bool | None
+) -> list[Logprob]:
     """For a front that echoes a prompt with its likelihoods."""
-    return await scoring.each_token(llm._worker, tokens, top, llm._blend())
+    return await scoring.each_token(llm._worker, tokens, top, llm._use(cache))
 
 
 def _in_event_loop() -> bool:

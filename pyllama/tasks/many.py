@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from pyllama._progress import Report
-from pyllama.errors import ClosedError
+from pyllama.errors import ClosedError, Error
 from pyllama.tasks.results import Reply
 from pyllama.tasks.stream import Stream
 
@@ -44,6 +44,8 @@ def run_many(
                     raise ClosedError("this LLM is closed")
             except Exception as error:
                 if not keep_errors:
+                    if isinstance(error, Error) and not isinstance(error, ClosedError):
+                        error.args = (f"prompts[{index}]: {error}", *error.args[1:])
                     raise
                 results[index] = error
             report(len(results) / len(items))

@@ -208,7 +208,8 @@ class Preparer:
 
         schema = schema_of("schema", options["schema"])
         transcript.convert = schema.load
-        return self._compiler.start("schema", guidance.schema_grammar(schema.text))
+        grammar_text = guidance.schema_grammar(schema.for_grammar)
+        return self._compiler.start("schema", grammar_text, schema.document)
 
     def _calling(
         self, inputs: Inputs, syntax: Rendering, markup: Markup, budget: int | None

@@ -11,18 +11,18 @@ from pyllama.core.history import UNEDITED
 from pyllama.core.state import State
 from pyllama.errors import InvalidArgumentError, StateError, UnsupportedError
 from pyllama.runtime.channel import Channel
-from pyllama.runtime.jobs import Loading, Reading, Saving
+from pyllama.runtime.jobs import Loading, Reading, Saving, Use
 from pyllama.runtime.worker import Worker
 from pyllama.tasks.preparer import require_room
 
 
-def save(worker: Worker, path: str | os.PathLike[str], prompt: list[int], blend: Blend) -> int:
+def save(worker: Worker, path: str | os.PathLike[str], prompt: list[int], use: Use) -> int:
     context, target = worker.scheduler.context, _checks.path("path", path)
     tokens = list(itertools.takewhile(lambda token: token >= 0, prompt))
     if prompt and not tokens:
         raise InvalidArgumentError("a state holds only the text before the first medium")
     _require_fit(worker, tokens)
-    if blend.key:  # nothing in a file says which adapters read it, so it gets only the tokens
+    if use.blend.key:  # nothing in a file says which adapters read it, so it gets only the tokens
         state = State(
             tokens=tokens,
             logits=None,
@@ -32,7 +32,7 @@ def save(worker: Worker, path: str | os.PathLike[str], prompt: list[int], blend:
             fingerprints=(context.fingerprints[0], ""),
         )
     else:
-        worker.run([job := Saving(Channel(), tokens)])
+        worker.run([job := Saving(Channel(), tokens, cache=use.cache)])
         assert job.state is not None
         state = job.state
     state.write(target)

@@ -92,6 +92,8 @@ class Reply(Generic[Value]):
     usage: Usage = field(repr=False)
     timings: Timings = field(repr=False)
     logprobs: list[Logprob] | None = field(repr=False)
+    end_logprob: Logprob | None = field(repr=False)
+    """That of the end token, which `logprobs` leaves out."""
     stop: str | None = field(repr=False)
     """The stop string that ended it, if one did."""
     _value: Value = field(repr=False)

@@ -22,7 +22,6 @@ from pyllama.core.projector import Projector, Settings
 from pyllama.core.stepper import Stepper, has_encoder
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.drafting import Drafter, DraftModel, ModelDrafter, NgramDrafter
-from pyllama.runtime.pacing import PacedScheduler
 from pyllama.runtime.prefix_cache import Allowance
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.runtime.waves import WaveScheduler
@@ -87,6 +86,8 @@ def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack
     named = name in (*_OTHER_DRAFTERS, *_OTHER_METHODS, *_OTHER_NGRAMS)
     if named or not isinstance(draft, str | os.PathLike | Model):
         raise unsupported
+    if has_encoder(target):
+        raise UnsupportedError("a draft model cannot see an encoder's result: pass True or False")
     with target._handle.lock:
         kind = _kind_of(target.handle)
     if kind in ("recurrent", "hybrid"):
@@ -187,11 +188,8 @@ class Setup:
         if (size := self.checkpoint_bytes) is None:
             size = min(_MOST_CHECKPOINT_BYTES, _machine.free_memory() // 4)
         checkpoints = Allowance(size, self.max_checkpoints)
-        if context.first_token is not None:
-            return WaveScheduler(context, checkpoints, None)
-        if not self.prompt_pause:
-            return Scheduler(context, checkpoints, new_drafter)
-        return PacedScheduler(context, checkpoints, new_drafter, self.prompt_pause)
+        kind = Scheduler if context.first_token is None else WaveScheduler
+        return kind(context, checkpoints, new_drafter, self.prompt_pause)
 
     def _with(self, sizes: Sizes) -> "Setup":
         return replace(self, settings={**self.settings, **sizes})
@@ -202,7 +200,7 @@ class Setup:
     def _contexts(self) -> list[tuple[ModelFile, dict[str, Any]]]:
         """The model and its context's keywords, and then the same for a draft model."""
         own = {"swa_full": False, **self.settings, "n_seq": self.parallel}
-        if has_encoder(self.model):  # which reads a whole prompt in one step, and takes no drafts
+        if has_encoder(self.model):  # which reads a whole prompt in one step
             own |= dict.fromkeys(["n_batch", "n_ubatch"], max(own["n_ctx"], self.parallel))
         elif not isinstance(self.draft, bool):
             alone = {"n_seq": 1, "cache_tokens": own["n_ctx"], "swa_full": True}

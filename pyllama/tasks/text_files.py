@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
 from pyllama.errors import InvalidArgumentError
+from pyllama.tasks.versions import Unchanged
 
 MAX_CHARACTERS = 2**26
 """Of one line, or of a text that is read whole."""
@@ -31,9 +32,12 @@ class Line(NamedTuple):
 
 def lines(file: BinaryIO, encoding: str) -> Iterator[Line]:
     """Those that are not blank, without their ends."""
+    unchanged = Unchanged(file)
     with _decoding(file, encoding) as reader:
         for number in itertools.count(1):
-            if not (line := reader.readline(MAX_CHARACTERS + 1)):
+            line = reader.readline(MAX_CHARACTERS + 1)
+            unchanged.require()
+            if not line:
                 return
             # Files that were joined have a mark at each seam.
             raw = _bounded(line, f"line {number}").removesuffix("\n").removeprefix(_BOM)

@@ -130,6 +130,7 @@ class Transcript:
             ),
             timings=timings_of(tally, finished),
             logprobs=logprobs if self._with_logprobs else None,
+            end_logprob=tally.end and Logprob(tally.end[0], *tally.end[1]),
             stop=stop,
             _value=value,
             _problem=problem,

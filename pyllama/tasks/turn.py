@@ -57,9 +57,20 @@ class Turn(Cancellable, Generic[Value]):
             raise StopAsyncIteration
         return chunk
 
-    @property
-    def _is_over(self) -> bool:
-        return self._ending is not None or self._cancelled.is_set()
+    def _give_way(self) -> bool:
+        """End it for a later turn, unless it is being read. A notebook holds on to abandoned ones."""
+        if self._ending is not None or self._cancelled.is_set():
+            return True
+        if not self._driving.acquire(blocking=False):
+            return False
+        try:
+            self.cancel()
+            self._ending = self._ending or InvalidArgumentError(
+                "this turn was left unfinished, and a later one has taken its place"
+            )
+        finally:
+            self._driving.release()
+        return True
 
     def _drive(self, *, chunks: bool) -> Chunk | None:
         with _Driving(self):

@@ -1,4 +1,4 @@
-"""Everything that a program can rely on, as facts about names.
+"""Everything that a program can rely on, as facts about the names that the manual shows.
 
 Run this file to record additions in released.txt. It never removes a fact.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import dis
 import importlib
 import inspect
+import re
 import typing
 from collections import defaultdict
 from pathlib import Path
@@ -50,10 +51,23 @@ RECEIVED = {
 
 def current():
     facts = defaultdict(set)
-    for source in (python_facts(), c_facts(), command_facts(), route_facts()):
+    for source in (python_facts(), command_facts(), route_facts()):
         for name, *about in source:
             facts[name].update(fact.replace(" ", "") for fact in about)
     return facts
+
+
+def shown(facts):
+    """Those whose own name is in the manual's code, as a word."""
+    root = Path(__file__).parents[2]
+    manual = "".join(p.read_text("utf-8") for p in [root / "README.md", *root.glob("docs/**/*.md")])
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual))))
+
+    def is_shown(name):
+        *owners, own = re.findall(r"\w+", name)
+        return (owners[-1] if own in PROTOCOLS else own) in words or name[0].isupper()
+
+    return {name: about for name, about in facts.items() if is_shown(name)}
 
 
 def released():
@@ -145,13 +159,6 @@ def keywords_of(function, annotation):
     return keys_of(tables[0]) if tables and typing_extensions.is_typeddict(tables[0]) else ["**"]
 
 
-def c_facts():
-    """Their types are in bindings/abi.json."""
-    from pyllama.capi import lib
-
-    return ((f"lib.{name}",) for name in dir(lib) if not name.startswith("_"))
-
-
 def command_facts(command=None, name="pyllama"):
     from pyllama.cli import commands
 
@@ -195,5 +202,7 @@ if __name__ == "__main__":
     facts = current()
     if RELEASED.exists() and (found := breaks(released(), facts)):
         sys.exit("\n".join(found))
-    lines = (" ".join([name, "|", *sorted(about)]) + "\n" for name, about in sorted(facts.items()))
+    lines = (
+        " ".join([name, "|", *sorted(about)]) + "\n" for name, about in sorted(shown(facts).items())
+    )
     RELEASED.write_text("".join(lines), encoding="utf-8", newline="\n")

@@ -17,10 +17,9 @@ def test_nothing_that_was_released_has_broken(current):
     assert surface.breaks(surface.released(), current) == []
 
 
-def test_all_that_is_public_is_meant_to_be(current):
-    """If so, `python tests/api/surface.py` records it, for good. If not, make it private."""
-    released = surface.released()
-    assert {name: about for name, about in current.items() if about != released.get(name)} == {}
+def test_the_record_is_what_the_manual_shows(current):
+    """`python tests/api/surface.py` records additions, for good."""
+    assert surface.shown(current) == surface.released()
 
 
 def original(text, count=1, *, loud=False): ...

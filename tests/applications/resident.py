@@ -8,7 +8,7 @@ import json
 import shutil
 import sys
 
-import psutil
+from held_memory import held
 
 
 def write(folder, *architectures):
@@ -45,9 +45,9 @@ def measure(source, keywords):
 
     keywords = json.loads(keywords)
     fill(tiny_model("llama", vocab="test"), 64).model.close()  # so that code is not counted
-    before = psutil.Process().memory_info().rss
+    before = held()
     context = fill(source, **keywords)
-    measured = psutil.Process().memory_info().rss - before
+    measured = held() - before
     stated = pl.inspect(source, gpu_layers=0, **keywords).memory
     print(json.dumps({"kind": context.memory.kind, "measured": measured, **vars(stated)}))
 

@@ -138,6 +138,28 @@ def test_missing_packages_are_named(cache, monkeypatch, tmp_path, name, words):
         pl.backends.install(name)
 
 
+@pytest.mark.parametrize(
+    ("toolkit", "cards", "words"),
+    [
+        ("13.3", "RTX 4090, 570.124.06, 8.9", "driver is 570, and CUDA 13 needs 580"),
+        ("13.3", "A100, 580.65, 8.0\nGTX 1080, 580.65, 6.1", "GTX 1080 has compute capability 6.1"),
+        ("13.3", "Failed to initialize NVML", "driver does not work.*Failed to initialize NVML"),
+        ("13.3", "RTX 5090, 580.65.06, 12.0", "the build began"),
+        ("12.8", "GTX 1080, 570.124.06, 6.1", "the build began"),
+    ],
+)
+def test_the_driver_and_cards_are_checked_first(kit, monkeypatch, tmp_path, toolkit, cards, words):
+    for program, says in {"nvcc": f"tools, release {toolkit}", "nvidia-smi": cards}.items():
+        (tmp_path / program).write_text(f"#!/bin/sh\necho '{says}'")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDAARCHS", raising=False)
+    monkeypatch.setattr("pyllama.backends.cuda._find", lambda pattern: None)
+    kit.project.write_text('message(FATAL_ERROR "the build began")')
+    with pytest.raises(pl.BackendError, match=words):
+        pl.backends.install("cuda")
+
+
 @pytest.mark.slow
 def test_a_missing_compiler_is_named(cache, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")

@@ -211,7 +211,7 @@ def nested(depth):
     ("options", "cause"),
     [
         ({"schema": {"type": "string", "pattern": "(a"}}, r"\(a.* not a .regex"),
-        ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"schema": {"type": "array", "contains": {}}}, "contains"),
         ({"schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
         ({"schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "[Uu]nsatisfiable"),
         ({"schema": {"type": "strin"}}, "not a valid JSON Schema"),

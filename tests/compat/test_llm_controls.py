@@ -17,7 +17,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 from pyllama.capi import lib
 from pyllama.core.stepper import Stepper
-from pyllama.runtime import pacing
+from pyllama.runtime import scheduler
 
 PROMPT = random_tokens(30)
 GREEDY = {"temperature": 0, "max_tokens": 2, "ignore_eos": True, "logprobs": 3}
@@ -208,7 +208,7 @@ def test_threads_change_at_the_next_step_and_setting_them_waits_for_none(model, 
 
 
 def test_a_pause_comes_between_the_steps_of_a_prompt_only(model, monkeypatch):
-    monkeypatch.setattr(pacing, "sleep", (pauses := []).append)
+    monkeypatch.setattr(scheduler, "sleep", (pauses := []).append)
     with pl.LLM(model, n_ctx=64, n_ubatch=8, prompt_pause=0.25, **EXACT) as llm:
         llm.complete(PROMPT, max_tokens=5, ignore_eos=True)
     assert pauses == [0.25] * 3

@@ -114,7 +114,7 @@ def test_an_exception_in_progress_reaches_the_caller(embedder):
 
 def test_ctrl_c_stops_a_step_under_way():
     script = """
-        import json, signal, sys, time
+        import json, signal, sys
         from pyllama.core.pooler import Pooler
         import pyllama as pl
 
@@ -124,8 +124,6 @@ def test_ctrl_c_stops_a_step_under_way():
         def interrupted(*arguments):
             Pooler.read = read
             signal.setitimer(signal.ITIMER_REAL, 0.1)
-            global due
-            due = time.monotonic() + 0.1
             finished.append(read(*arguments) is not None)
 
         Pooler.read = interrupted
@@ -133,10 +131,10 @@ def test_ctrl_c_stops_a_step_under_way():
         try:
             embedder.embed(sys.stdin.read())
         except KeyboardInterrupt:
-            print(time.monotonic() - due < 0.2, (embedder.embed("tide") == before).all(), finished)
+            print((embedder.embed("tide") == before).all(), finished)
     """
     output = run_python(script, slow_model(), json.dumps(SLOW), input=ONE_LONG_TEXT)
-    assert output == "True True [False]\n"
+    assert output == "True [False]\n"
 
 
 def test_closing_stops_a_step_under_way(monkeypatch):

@@ -76,7 +76,6 @@ def test_beam_search_prints_the_likeliest_first(run):
     assert len(lines) == 3 and logprobs == sorted(logprobs, reverse=True) and "Paris" in lines[0]
 
 
-@pytest.mark.slow
 @needs_torch
 def test_beam_search_agrees_with_transformers(beam_search):
     import torch

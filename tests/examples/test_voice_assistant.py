@@ -89,7 +89,6 @@ def test_the_microphone_gives_each_recording_alone(voice, monkeypatch):
     assert [next(recordings).tolist() for _ in range(2)] == [[1, 1, 2, 2], [3, 3]]
 
 
-@pytest.mark.slow
 @needs_torch
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="it needs espeak-ng")
 def test_it_hears_and_speaks_for_real(voice, run, tmp_path):

@@ -80,10 +80,8 @@ def test_the_switch_gives_the_engines_own_kernels_and_says_so(monkeypatch):
 def test_weights_stay_in_their_file(tmp_path):
     path = pl.quantize(SMOLLM + ":F16", tmp_path / "small.gguf", "Q4_0")
     script = """
-        import sys, psutil, pyllama as pl
-        def private():
-            memory = psutil.Process().memory_info()
-            return memory.rss - memory.shared
+        import sys, pyllama as pl
+        from held_memory import held_privately as private
         pl.Model(sys.argv[1], vocab_only=True).close()
         before = private()
         with pl.Model(sys.argv[1]):

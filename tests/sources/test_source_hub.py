@@ -222,3 +222,26 @@ def test_weights_are_not_fetched_in_vain(hub, checkpoint, changes, suffix):
         resolve(f"org/tiny{suffix}")
     assert "config.json" in hub.downloads
     assert "model.safetensors" not in hub.downloads
+
+
+COMPANIONS = ["dflash-m-Q4_K_M.gguf", "eagle3-m-Q4_K_M.gguf", "MTP/m-Q4_K_M.gguf", "imatrix.gguf"]
+DYNAMIC = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-MXFP4_MOE.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "chosen"),
+    [
+        ([*COMPANIONS, "m-Q8_0.gguf"], "", "m-Q8_0.gguf"),
+        ([*COMPANIONS, "m.gguf"], "", "m.gguf"),
+        (["m-MTP-Q4_K_M.gguf", "m.imatrix.gguf"], "", "m-MTP-Q4_K_M.gguf"),
+        (["m-imatrix-IQ4_XS.gguf"], "", "m-imatrix-IQ4_XS.gguf"),
+        (DYNAMIC, "", "m-Q4_K_M.gguf"),
+        (DYNAMIC, ":Q4_K_M", "m-Q4_K_M.gguf"),
+        (DYNAMIC, ":UD-Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        (DYNAMIC[1:], ":Q4_K_M", "m-UD-Q4_K_M.gguf"),
+        (DYNAMIC, ":MXFP4_MOE", "m-MXFP4_MOE.gguf"),
+    ],
+)
+def test_repositories_as_publishers_lay_them_out(hub, files, tag, chosen):
+    hub.publish("org/other", files)
+    assert resolve(f"org/other{tag}").read_text(encoding="utf-8") == chosen

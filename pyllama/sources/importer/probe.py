@@ -3,15 +3,12 @@
 A model that is fed the wrong tokens still answers, only worse, so nobody would notice.
 """
 
-import json
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
-
-from tokenizers import Tokenizer
 
 from pyllama.core.model import ModelFile
+from pyllama.core.wordpiece import tokenizer_from
 from pyllama.errors import ModelError
 from pyllama.sources.importer import writer
 from pyllama.sources.importer.plan import Metadata
@@ -36,18 +33,13 @@ class Vocabulary:
     where: str
     metadata: Metadata
     variants: list[Metadata]
-    text: str
     expected: list[int]
 
 
-def reference_tokens(spec: Settings, text: str = TEXT) -> list[int]:
+def reference_tokens(spec: Settings) -> list[int]:
     plain = spec.values | {"truncation": None, "padding": None}
     try:
-        tokenizer: Any = Tokenizer.from_str(json.dumps(plain))
-        # Version 1 of the package needs this step, and transformers still requires version 0.
-        if hasattr(tokenizer, "compile"):
-            tokenizer = tokenizer.compile()
-        return list(tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(tokenizer_from(plain).encode(TEXT, add_special_tokens=False).ids)
     except Exception as error:  # version 0 raises nothing narrower
         raise spec.error(f"the tokenizers package cannot use it: {error}") from error
 
@@ -59,7 +51,7 @@ def agreeing_vocabulary(vocabulary: Vocabulary, model: Metadata, scratch: Path) 
         metadata = vocabulary.metadata | variant
         writer.write_header(scratch, model | metadata)
         with ModelFile(scratch, vocab_only=True) as file:
-            tokens = file.vocab.encode(vocabulary.text, add_special=False, parse_special=False)
+            tokens = file.vocab.encode(TEXT, add_special=False, parse_special=False)
         if tokens == vocabulary.expected:
             return metadata
         attempts.append(tokens)

@@ -16,7 +16,7 @@ from pyllama.sources.settings import Settings
 
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _OLD_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus"), "default": ()}
 
 
 def metadata(

@@ -42,8 +42,9 @@ def _convert(checkpoint: Checkpoint, tokenizer: Tokenizer) -> probe.Vocabulary:
         raise spec.error(f"it is a {algorithm} tokenizer, and not one of {', '.join(_ALGORITHMS)}")
     conversion = _ALGORITHMS[algorithm](tokenizer)
     values = conversion.values | specials.read(tokenizer, checkpoint.config, conversion.texts)
-    if any(step["type"] == "NFC" for step in tokenizer.normalizers):
-        values["normalizer.nfc"] = True
+    composes = any(step["type"] == "NFC" for step in tokenizer.normalizers)
+    if composes or algorithm == "BPE":  # where silence would leave it to a guess
+        values["normalizer.nfc"] = composes
     if sentence_model.wants_lower_case(checkpoint) and not values.get("normalizer.lowercase"):
         raise spec.error(
             "it keeps capitals, so do_lower_case of sentence-transformers would be lost"
@@ -52,7 +53,6 @@ def _convert(checkpoint: Checkpoint, tokenizer: Tokenizer) -> probe.Vocabulary:
         where=spec.where,
         metadata=_prefixed(values) | chat_templates.metadata(checkpoint),
         variants=[_prefixed(variant) for variant in conversion.variants],
-        text=conversion.probe_text,
         expected=conversion.expected,
     )
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.errors import ContextFullError, InvalidArgumentError, OutputError, UnsupportedError
 from pyllama.tasks.batching import requests
 from pyllama.tasks.batching.requests import Defaults
 from pyllama.tasks.llm import LLM
@@ -27,7 +27,8 @@ class _Pending:
     def finish(self) -> tuple[Line, dict[str, Any]]:
         if self.stream is not None:
             with self.blaming_the_line():
-                self.record |= reply_json(self.stream.result())
+                self.record |= reply_json(reply := self.stream.result())
+                _ = reply.value  # which raises if a constraint was not met
         return self.line, self.record
 
     @contextmanager
@@ -35,7 +36,7 @@ class _Pending:
         """Other errors are the machine's, and must not be stored as this line's result."""
         try:
             yield
-        except (InvalidArgumentError, ContextFullError, UnsupportedError) as error:
+        except (InvalidArgumentError, ContextFullError, OutputError, UnsupportedError) as error:
             place, problem = f"line {self.line.number}", str(error)
             self.record["error"] = problem if problem.startswith(place) else f"{place}: {problem}"
 
@@ -43,7 +44,7 @@ class _Pending:
 def answers(
     llm: LLM, lines: Iterable[Line], defaults: Defaults, *, is_json: bool
 ) -> Iterator[tuple[Line, dict[str, Any]]]:
-    """Each line with its result. That of a bad line has an `error`."""
+    """Each line with its result. That of a bad line, or of an answer with no value, has an `error`."""
     window: deque[_Pending] = deque()
     failure = None
     try:

@@ -8,7 +8,10 @@ from typing import Any
 from pyllama import _checks
 from pyllama.chat.options import ChatOptions
 from pyllama.chat.schemas import schema_of
+from pyllama.chat.templates import require_no_file
 from pyllama.errors import InvalidArgumentError
+from pyllama.runtime.options import CONSTRAINTS
+from pyllama.tasks.defaults import overridden
 from pyllama.tasks.llm import LLM
 from pyllama.tasks.stream import Stream
 
@@ -20,6 +23,10 @@ class Defaults:
     complete: bool
     system: str | None
     options: Mapping[str, Any]
+
+    @property
+    def has_constraint(self) -> bool:
+        return any(name in self.options for name in CONSTRAINTS)
 
     def check(self) -> None:
         """Now, or every line would take the blame."""
@@ -59,7 +66,8 @@ def start(llm: LLM, fields: Mapping[str, Any], defaults: Defaults) -> Stream[Any
         )
     if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always strings
         own["logit_bias"] = {_token(key): bias for key, bias in biases.items()}
-    options = {**defaults.options, **own}
+    require_no_file(own)
+    options = overridden(defaults.options, own)
     try:
         if defaults.complete:
             if prompt is None:

@@ -4,7 +4,6 @@ The engine differs in three ways. It gives every token type 0, it has no ReLU fo
 Qwen3's logits into probabilities, which saturate.
 """
 
-import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -22,6 +21,7 @@ from pyllama.tasks.encoding.tokenizer import Input
 from pyllama.tasks.encoding.turns import Call, Steps
 
 _ENDS_IN_SOFTMAX = ("qwen3", "qwen3vl")
+_POOLED_BERTS = ("bert", "jina-bert-v2")
 
 
 class Head:
@@ -84,16 +84,18 @@ class _TokenTypes:
 
 
 def _activation(model: ModelFile) -> str | None:
-    """Only our importer records it, so a BERT head without one comes from another converter."""
+    """Only our importer records it. Another converter's file shows its kind by its tensors."""
     activation: str | None = model.metadata.get("pyllama.head.activation")
     if activation not in (None, "tanh", "relu"):
         raise UnsupportedError(f"the head of {model.path.name} uses an unknown {activation=}")
-    if activation is None and model.architecture == "bert":
-        warnings.warn(
-            f"the scores of {model.path.name} may be wrong: llama.cpp's converter drops BERT's "
-            "pooler, and does not record a head's activation. To import the head whole, pass the "
-            "original checkpoint, as a folder or as 'org/repo', in place of this file.",
-            RuntimeWarning,
-            stacklevel=4,
+    if activation or model.architecture not in _POOLED_BERTS:
+        return activation
+    tensors = model._header.tensors
+    if "cls.weight" not in tensors or "cls.output.weight" not in tensors:
+        raise UnsupportedError(
+            f"{model.path.name} would give wrong scores: its converter dropped BERT's pooler, the "
+            "first layer of its head. For a BertForSequenceClassification, pass the original "
+            "checkpoint, as a folder or as 'org/repo'"
         )
-    return activation
+    is_distilbert = "token_types.weight" not in tensors
+    return "relu" if is_distilbert else "tanh"

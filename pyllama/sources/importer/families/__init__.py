@@ -18,6 +18,7 @@ from pyllama.sources.settings import Settings
 
 _PLANNERS: dict[str, Callable[[Settings], Plan]] = {
     "llama": llama.plan,
+    "mistral": llama.plan_mistral,
     "qwen2": qwen.plan_qwen2,
     "qwen3": qwen.plan_qwen3,
     "granite": granite.plan_dense,

@@ -7,6 +7,8 @@ from pyllama.sources.importer.families import parts, rope
 from pyllama.sources.importer.plan import Metadata, Plan, Rule
 from pyllama.sources.settings import Settings
 
+_USUAL_WINDOW = 4096
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -47,10 +49,11 @@ def plan(
     `own` is the metadata that only this family has, with keys relative to the architecture.
     """
     parts.require(config, "hidden_act", "silu", "swish")
+    parts.require(config, "is_causal", True)
     rope_values, rope_tensors = rope.read(config, sizes.head)
     values = _hyperparameters(config, sizes) | rope_values | (own or {})
     return Plan(
-        metadata=parts.metadata(architecture, values),
+        metadata=parts.metadata(architecture, values) | rope.limits(config),
         vocabulary_size=sizes.tokens,
         rules=list(_rules(config, sizes, layer)),
         computed=rope_tensors,
@@ -72,6 +75,14 @@ def layer_weights(sizes: Sizes) -> list[Rule]:
         Rule("mlp.up_proj.weight", "ffn_up.weight", (sizes.inner, sizes.width)),
         Rule("mlp.down_proj.weight", "ffn_down.weight", (sizes.width, sizes.inner)),
     ]
+
+
+def window(config: Settings) -> int | None:
+    """A `sliding_window` that a text can outgrow. Left out, it is 4,096, and only null is none."""
+    if config.values.get("sliding_window", _USUAL_WINDOW) is None:
+        return None
+    size = config.count("sliding_window", _USUAL_WINDOW)
+    return size if size < config.count("max_position_embeddings", 2048) else None
 
 
 def optional_bias(weight: Rule) -> Rule:

@@ -46,6 +46,8 @@ def plan(config: Settings, sizes: Sizes, body: list[Rule], head: Head) -> Plan:
         labels = _labels(config)
         values |= {"pooling_type": int(PoolingType.RANK), "classifier.output_labels": labels}
         ours["pyllama.head.activation"] = head.activation
+        if config.get("problem_type", str, "") == "multi_label_classification":
+            ours["pyllama.head.multi_label"] = True
         body = [*body, *_head_rules(head, sizes.width, len(labels))]
     return Plan(
         metadata=parts.metadata("bert", values)

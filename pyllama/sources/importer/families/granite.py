@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pyllama.sources.importer.families import decoder, llama, rope
+from pyllama.sources.importer.families import decoder, llama
 from pyllama.sources.importer.plan import Metadata, Plan, Rule
 from pyllama.sources.settings import Settings
 
@@ -37,7 +37,6 @@ def plan_mixture(config: Settings) -> Plan:
 def _plan(
     architecture: str, config: Settings, sizes: decoder.Sizes, layer: list[Rule], own: Metadata
 ) -> Plan:
-    rope.require_plain_yarn(config)
     factors: Metadata = {name: config.positive(key, 1.0) for key, name in _FACTORS.items()}
     return decoder.plan(architecture, config, sizes, layer, own | factors)
 

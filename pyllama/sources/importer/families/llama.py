@@ -4,16 +4,46 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.sources.importer.families import decoder
-from pyllama.sources.importer.plan import Plan, Rule
+from pyllama.sources.importer.plan import Metadata, Plan, Rule, Tensor
 from pyllama.sources.settings import Settings
+
+_NEVER_ATTENDED = -1e30
 
 
 def plan(config: Settings) -> Plan:
     sizes = decoder.Sizes.read(config)
     return decoder.plan("llama", config, sizes, layer(sizes))
+
+
+def plan_mistral(config: Settings) -> Plan:
+    """The engine's Llama has no sliding window. Its Granite has, and can be made to equal it."""
+    sizes = decoder.Sizes.read(config)
+    kinds = config.get("layer_types", list, ["sliding_attention"] * sizes.layers)
+    slides = [kind == "sliding_attention" for kind in kinds]
+    if len(slides) != sizes.layers:
+        raise config.error(f"layer_types has {len(slides)} entries, for {sizes.layers} layers")
+    if not (any(slides) and (window := decoder.window(config))):
+        return plan(config)
+    own: Metadata = {
+        "attention.sliding_window": window,
+        "attention.sliding_window_pattern": list(map(int, slides)),
+        "logit_scale": 1.0,
+    }
+    granite = decoder.plan("granite_swa", config, sizes, layer(sizes), own)
+    no_sink = np.full(sizes.heads, _NEVER_ATTENDED, np.float32)
+    sinks = (
+        Tensor(f"blk.{n}.attn_sinks.weight", no_sink.shape, no_sink.copy)
+        for n in range(sizes.layers)
+    )
+    return replace(
+        granite,
+        metadata=granite.metadata | {"pyllama.family": "llama"},
+        computed=[*granite.computed, *sinks],
+    )
 
 
 def layer(sizes: decoder.Sizes) -> list[Rule]:

@@ -2,18 +2,12 @@
 
 import numpy as np
 
+from pyllama.core.corrections import usual_yarn_factor
 from pyllama.sources.importer.families import parts
 from pyllama.sources.importer.plan import Metadata, Tensor
 from pyllama.sources.settings import Settings
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
-_YARN_OPTIONS = {
-    "extrapolation_factor": "yarn_ext_factor",
-    "attn_factor": "yarn_attn_factor",
-    "attention_factor": "yarn_attn_factor",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-}
 
 
 def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
@@ -23,8 +17,8 @@ def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
         raise rope.error("a partial_rotary_factor cannot be imported")
     base = rope.positive("rope_theta", 10000.0)
     values: Metadata = {"rope.dimension_count": head, "rope.freq_base": base}
-    match rope.get("rope_type", str, rope.get("type", str, "default")).lower():
-        case "default" | "dynamic":  # dynamic scaling starts only past the context length
+    match _kind(rope):
+        case "default" | "dynamic":  # see `limits`
             return values, []
         case "linear":
             return values | _scaling("linear", rope), []
@@ -36,14 +30,14 @@ def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
             raise rope.error(f"the RoPE scaling {other} cannot be imported")
 
 
-def require_plain_yarn(config: Settings) -> None:
-    """Refuse the options of YaRN for which the engine has values of its own."""
-    rope = _parameters(config)
-    for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
-        parts.require(rope, key, usual)
-    for key in ("attention_factor", "mscale", "mscale_all_dim"):
-        if key in rope:
-            raise rope.error(f"YaRN's {key} cannot be imported")
+def limits(config: Settings) -> Metadata:
+    """Dynamic scaling starts only past the context length."""
+    is_dynamic = _kind(_parameters(config)) == "dynamic"
+    return {"pyllama.length_limit": "dynamic RoPE scaling"} if is_dynamic else {}
+
+
+def _kind(rope: Settings) -> str:
+    return rope.get("rope_type", str, rope.get("type", str, "default")).lower()
 
 
 def _parameters(config: Settings) -> Settings:
@@ -59,9 +53,23 @@ def _scaling(name: str, rope: Settings) -> Metadata:
 
 def _yarn(rope: Settings, config: Settings) -> Metadata:
     trained = rope.count(_TRAINED_LENGTH, config.count("max_position_embeddings"))
+    parts.require(rope, "truncate", True)
     values: Metadata = {"original_context_length": trained}
-    values |= {name: rope.get(key, float) for key, name in _YARN_OPTIONS.items() if key in rope}
+    values |= {
+        f"yarn_{key}": rope.positive(key) for key in ("beta_fast", "beta_slow") if key in rope
+    }
+    if (ratio := _attention_factor(rope) / usual_yarn_factor(rope.positive("factor"))) != 1:
+        values["attn_factor"] = ratio  # the engine multiplies the usual one by it
     return {f"rope.scaling.{name}": value for name, value in values.items()}
+
+
+def _attention_factor(rope: Settings) -> float:
+    stretch = rope.positive("factor")
+    above, below = (rope.get(key, float, 0.0) for key in ("mscale", "mscale_all_dim"))
+    implied = usual_yarn_factor(stretch)
+    if above > 0 and below > 0:
+        implied = usual_yarn_factor(stretch, above) / usual_yarn_factor(stretch, below)
+    return rope.positive("attention_factor", implied)
 
 
 def _llama3_divisors(rope: Settings, base: float, head: int) -> Tensor:

@@ -32,6 +32,8 @@ def plan(config: Settings) -> Plan:
     parts.require(config, "feed_forward_proj", "relu", "gated-gelu")
     parts.require(config, "relative_attention_max_distance", 128)
     sizes = _read_sizes(config)
+    gelus = ("gelu_new", "gelu", "gelu_pytorch_tanh")
+    parts.require(config, "dense_act_fn", *(gelus if sizes.is_gated else ["relu"]))
     table = (sizes.tokens, sizes.width)
     is_tied = config.get("tie_word_embeddings", bool, True)
     final_norm = Rule("decoder.final_layer_norm.weight", "dec.output_norm.weight", (sizes.width,))

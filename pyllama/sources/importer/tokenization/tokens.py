@@ -9,7 +9,6 @@ from typing import Any
 
 from gguf import TokenType
 
-from pyllama.sources.importer import probe
 from pyllama.sources.importer.plan import Metadata
 from pyllama.sources.settings import Settings
 
@@ -37,7 +36,6 @@ class Conversion:
     variants: list[Metadata]
     texts: list[str]
     expected: list[int]
-    probe_text: str = probe.TEXT
 
 
 @dataclass(frozen=True)

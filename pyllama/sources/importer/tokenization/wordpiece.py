@@ -1,7 +1,5 @@
 """WordPiece, as BERT uses it."""
 
-import unicodedata
-
 from gguf import TokenType
 
 from pyllama.sources.importer import probe
@@ -58,8 +56,7 @@ def spec_from_list(checkpoint: Checkpoint, config: Settings) -> Settings:
 
 def convert(tokenizer: Tokenizer) -> Conversion:
     lowercase, strip_accents = _settle_normalizer(tokenizer)
-    text = _without_known_differences(probe.TEXT) if strip_accents else probe.TEXT
-    expected = probe.reference_tokens(tokenizer.spec, text)
+    expected = probe.reference_tokens(tokenizer.spec)
     if not tokenizer.post_processors:
         raise tokenizer.spec.error(
             "it does not frame a text in [CLS] and [SEP], as the engine does"
@@ -79,7 +76,7 @@ def convert(tokenizer: Tokenizer) -> Conversion:
     }
     if _USUAL["mask"] in texts:
         values["mask_token_id"] = texts.index(_USUAL["mask"])
-    return Conversion(values, [{}], texts, expected, text)
+    return Conversion(values, [{}], texts, expected)
 
 
 def _settle_normalizer(tokenizer: Tokenizer) -> tuple[bool, bool]:
@@ -92,15 +89,6 @@ def _settle_normalizer(tokenizer: Tokenizer) -> tuple[bool, bool]:
             return step["lowercase"], step["lowercase"] if strip_accents is None else strip_accents
     kinds = {step["type"] for step in tokenizer.normalizers}
     return "Lowercase" in kinds, "StripAccents" in kinds
-
-
-def _without_known_differences(text: str) -> str:
-    """With the accents, the engine removes Indic vowel signs and most of each Hangul syllable."""
-    return "".join(
-        character
-        for character in text
-        if unicodedata.category(character) != "Mc" and not "가" <= character <= "힣"
-    )
 
 
 def _respell(text: str, kind: int) -> str:
