@@ -14,7 +14,7 @@ class Booking(BaseModel):
     day: Literal["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 
 
-# The schema binds the output, but the model does not see it. So show what is wanted.
+# A small model learns more from an example than from being shown the schema.
 SAMPLE = Booking(name="Mei", guests=6, day="Tuesday")
 LESSON = [
     {"role": "system", "content": "Write each request for a table as JSON."},
@@ -29,7 +29,8 @@ LESSON = [
 def main(model: str, messages: tuple[str, ...]) -> None:
     chats = [[*LESSON, {"role": "user", "content": message}] for message in messages]
     with pl.LLM(model, n_ctx=1024, progress=True) as llm:
-        for reply in llm.chat_many(chats, schema=Booking, temperature=0, thinking=False):
+        options = {"temperature": 0, "thinking": False, "show_schema": False}
+        for reply in llm.chat_many(chats, schema=Booking, **options):
             print(repr(reply.value))
 
 

@@ -37,6 +37,11 @@ class WeightFiles:
                 raise ModelError(f"cannot read {self._paths[0]}: {error.strerror}") from error
             self.close = opened.pop_all().close
 
+    @property
+    def are_untouched(self) -> bool:
+        """Whether `have_changed` would say no without reading them."""
+        return not self.are_lost and self._read_stamps() == self._stamps
+
     def have_changed(self) -> bool:
         """Once true, it stays so. A file that was only touched is read again, and passes."""
         if not self.are_lost and self._read_stamps() != self._stamps:

@@ -1,5 +1,6 @@
 """Finds the zeros that a broken download leaves in a file that began at its whole size."""
 
+import bisect
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -34,9 +35,18 @@ def _first_zeroed(path: Path, tensors: Sequence[tuple[str, Tensor]]) -> str | No
 
 
 def _zeros_at_end(path: Path, tensor: Tensor) -> int:
+    """By doubling and halving, since half a download may be zeros."""
+    ends = range(tensor.size, 0, -_CHUNK_BYTES)
     with path.open("rb", buffering=0) as file:
-        for end in range(tensor.size, 0, -_CHUNK_BYTES):
+
+        def end_of_data(end: int) -> int:
             file.seek(tensor.offset + (start := max(end - _CHUNK_BYTES, 0)))
-            if kept := len(file.read(end - start).rstrip(b"\0")):
-                return tensor.size - start - kept
-    return tensor.size
+            kept = len(file.read(end - start).rstrip(b"\0"))
+            return kept and start + kept
+
+        far = 1
+        while far < len(ends) and not end_of_data(ends[far - 1]):
+            far *= 2
+        near = ends[far // 2 : far]
+        index = bisect.bisect_left(near, True, key=lambda end: end_of_data(end) > 0)
+        return tensor.size - (end_of_data(near[index]) if index < len(near) else 0)

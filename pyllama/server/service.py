@@ -53,6 +53,8 @@ class Service:
     async def has_changed(self, served: Served[Task]) -> bool:
         """A file that was only touched is read again, which takes seconds."""
         loop, model = asyncio.get_running_loop(), served.task.model
+        if model._files.are_untouched:
+            return False
         return await loop.run_in_executor(self._checking, lambda: model.has_changed)
 
     def truncates(self, asked: bool | None) -> bool:

@@ -1,5 +1,5 @@
 import asyncio
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
 import pytest
@@ -122,10 +122,13 @@ def test_a_failed_or_cancelled_turn_leaves_it_as_it_was():
 
     gate = Gate(at=2)
     turn = talk.stream("Go", sampler=gate)
-    with pytest.raises(pl.InvalidArgumentError, match="still going on"):
-        talk.send("Me too")
-    threading.Thread(target=lambda: (gate.wait(), turn.cancel())).start()
-    assert turn.result().finish_reason == "cancelled"
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(turn.result)
+        gate.wait()
+        with pytest.raises(pl.InvalidArgumentError, match="still going on"):
+            talk.send("Me too")
+        turn.cancel()
+    assert reading.result().finish_reason == "cancelled"
     gate.open()
 
     next(talk.stream("Dropped", sampler=says(llm, "Some words")))
@@ -147,9 +150,11 @@ def test_dropping_the_oldest_keeps_the_system_message_and_whole_turns():
     for turn in range(10):
         reply = talk.send(f"Turn {turn}", sampler=says(llm, CALL, "Sunny."))
         assert (reply.text, talk.messages[-4]["content"]) == ("Sunny.", f"Turn {turn}")
-        turns = len(talk.messages) // 4
-        assert roles(talk) == ["system", *["user", "assistant", "tool", "assistant"] * turns]
+        shown = [message["role"] for message in talk._history.shown()]
+        turns = len(shown) // 4
+        assert shown == ["system", *["user", "assistant", "tool", "assistant"] * turns]
     assert 1 < turns < 10
+    assert (len(talk.messages), talk.dropped) == (41, 4 * (10 - turns))
     with pytest.raises(pl.ContextFullError):
         talk.send("word " * 1000)
     with pytest.raises(pl.ContextFullError):
@@ -269,8 +274,8 @@ def test_a_later_system_message_outlives_its_turn():
     talk.send([rule, {"role": "user", "content": "second"}])
     for _ in range(8):
         talk.send("word " * 20)
-    assert talk.messages[0] == rule
-    assert "second" not in str(talk.messages)
+    assert talk._history.shown()[0] == rule
+    assert "second" not in str(talk._history.shown())
 
 
 def test_a_saved_tools_schema_is_not_mistaken_for_raw_text(tmp_path):

@@ -200,7 +200,7 @@ def test_tool_descriptions_and_escaped_arguments_stay_text():
         ([{"role": "user", "content": [{"type": "text"}]}], r"messages\[0\]\.content\[0\]\.text"),
         ([{"role": "assistant", "tool_calls": [{}]}], r"messages\[0\]\.tool_calls\[0\]"),
         (
-            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 7}}]}],
             r"tool_calls\[0\]\.function\.arguments",
         ),
     ],

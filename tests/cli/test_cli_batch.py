@@ -19,6 +19,7 @@ from pyllama.tasks import text_files
 from pyllama.tasks.batching.answers import answers
 from pyllama.tasks.batching.requests import Defaults
 from pyllama.tasks.batching.results_file import Results
+from pyllama.tasks.batching.stamps import Stamps
 
 OUT = Path("out.jsonl")
 
@@ -122,7 +123,7 @@ BAD_LINES = {
 def test_with_keep_going_each_bad_line_is_reported_by_number(batch):
     Path("in.JSONL").write_bytes(b"\n\n".join([b'"Hi"', *BAD_LINES, b'"Bye"']))
     outcome = batch("in.JSONL", "-o", OUT, "--keep-going")
-    *complaints, summary = outcome.err.splitlines()
+    *complaints, _cut, summary = outcome.err.splitlines()
     assert (outcome.status, summary) == (1, "pyllama: 15 of 17 lines failed")
     for index, (complaint, cause) in enumerate(zip(complaints, BAD_LINES.values(), strict=True)):
         assert complaint.startswith(f"pyllama: line {2 * index + 3}")
@@ -168,7 +169,10 @@ def test_a_killed_run_resumes_with_none_lost_or_doubled(batch, tiny, pyllama_com
 
 def test_a_file_that_is_cut_at_any_byte_resumes_to_the_same(model):
     def completed(start):
-        results, lines = Results(file := io.BytesIO(start), model, None), lines_of(b"a\nb\na\n")
+        results, lines = (
+            Results(file := io.BytesIO(start), Stamps(model, None, [])),
+            lines_of(b"a\nb\na\n"),
+        )
         results.resume(lines, OUT)
         for line in lines:
             results.add(line, {"text": line.text + "\n\u00e9"})
@@ -198,7 +202,7 @@ def test_it_will_not_resume_the_output_of_another_job(batch):
 )
 def test_it_will_not_touch_a_file_that_is_no_output(model, text):
     with pytest.raises(pl.InvalidArgumentError, match="not what a batch writes"):
-        Results(file := io.BytesIO(text), model, None).resume(lines_of(b"a"), OUT)
+        Results(file := io.BytesIO(text), Stamps(model, None, [])).resume(lines_of(b"a"), OUT)
     assert file.getvalue() == text
 
 

@@ -43,7 +43,7 @@ def test_save_replaces_another_file_only_if_told_to(cli, tiny, model):
 def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli, tiny):
     outcome = cli("chat", *tiny, *GREEDY, "--n-ctx", 48, "--json", stdin="Go on\n" * 4)
     assert len(outcome.records) == 4
-    assert "messages were dropped" in outcome.err
+    assert "no longer sees the oldest" in outcome.err
 
 
 def test_an_image_goes_with_the_next_message_only(cli, tiny, model):

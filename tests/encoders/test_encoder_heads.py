@@ -127,12 +127,9 @@ def test_bad_arguments_are_named(reranker, arguments, options, message):
         reranker.rank(*arguments, **options)
 
 
-def test_a_head_from_another_converter_warns_once_and_works():
-    with pytest.warns(RuntimeWarning, match="original checkpoint") as warned:
-        reranker = pl.Reranker(bert_head(("LABEL_0",), None), **EXACT)
-    assert [warning.filename for warning in warned] == [__file__]
-    with reranker:  # another warning would be an error
-        assert_close(reranker.score("tide", ["gull"]), by_hand(("LABEL_0",), None, "tide", "gull"))
+def test_a_head_that_another_converter_has_cut_is_refused():
+    with pytest.raises(pl.UnsupportedError, match="original checkpoint"):
+        pl.Reranker(bert_head(("LABEL_0",), None), **EXACT)
 
 
 @pytest.mark.parametrize("change", ["deleted", "replaced"])

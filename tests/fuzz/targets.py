@@ -182,7 +182,7 @@ class ConversationFiles:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "tool_call_id": "a", "content": "2"},
         ]
-        talk._messages += checked(said)
+        talk._history = talk._history.extended(checked(said))
         talk.save(path := new_path("sound.chat"))
         assert b'"blob"' in path.read_bytes()
         return path.read_bytes()

@@ -93,7 +93,7 @@ def test_requests_with_different_adapters_equal_weights_merged_by_hand(llm, weig
 
 def test_a_prompts_logprobs_come_from_the_default_adapters(llm, weights):
     llm.adapters = lora_file(factors(weights, 0))
-    entries = asyncio.run(prompt_logprobs(llm, PROMPT, 1))
+    entries = asyncio.run(prompt_logprobs(llm, PROMPT, 1, None))
     rows = fresh_logprobs(merged(weights, {0: 1}), PROMPT, 1)
     expected = [row[token] for row, token in zip(rows, PROMPT[1:], strict=False)]
     assert [entry.logprob for entry in entries] == pytest.approx(expected, abs=TOLERANCE)

@@ -44,3 +44,19 @@ def test_smolvlm_names_colours_and_agrees_with_llama_server():
     assert [reply.text.strip(" .").lower() for reply in replies.values()] == list(replies)
     assert replies["red"].usage.prompt_tokens == reference["prompt_tokens"]
     assert dict(replies["red"].logprobs[0].top) == pytest.approx(dict(reference["top"]), abs=0.05)
+
+
+@pytest.mark.slow
+def test_granite_calls_a_tool_and_uses_its_result():
+    asked = []
+
+    def weather(city: str) -> str:
+        """Get today's temperature in a city."""
+        asked.append(city)
+        return "17 degrees"
+
+    with pl.LLM("ibm-granite/granite-3.1-1b-a400m-instruct:Q4_K_M", n_ctx=1024) as llm:
+        talk = llm.conversation(tools=[weather], temperature=0, max_tokens=80, max_rounds=1)
+        reply = talk.send("How warm is it in Oslo today?", tool_choice="required")
+    assert asked == ["Oslo"]
+    assert "17" in reply.text

@@ -297,9 +297,9 @@ def test_a_reply_that_fails_its_schema_is_kept_beside_the_error(actor_of):
     class Verdict:
         good: bool
 
-    [whole] = run(actor_of(plr.chat, schema=Verdict, temperature=0), ["Well?"])
+    [whole] = run(actor_of(plr.chat, schema=Verdict, show_schema=False, temperature=0), ["Well?"])
     assert whole["reply_error"] is None and json.loads(whole["reply"])["good"] in (True, False)
-    [cut] = run(actor_of(plr.chat, schema=Verdict, max_tokens=1), ["Well?"])
+    [cut] = run(actor_of(plr.chat, schema=Verdict, show_schema=False, max_tokens=1), ["Well?"])
     assert cut["reply"].startswith("{") and cut["reply_error"].startswith("OutputError")
 
 

@@ -117,7 +117,7 @@ def test_choices_take_places_and_every_ending_frees_them(llm):
             wait_until(lambda: llm.streams)
             assert not is_free()
         wait_until(is_free)
-        for fields, status in [({}, 200), ({"stream": True}, 200), ({"top_k": -1}, 400)] * 2:
+        for fields, status in [({}, 200), ({"stream": True}, 200), ({"top_k": -2}, 400)] * 2:
             assert server.post(CHAT, **BRIEF, n=llm.parallel, **fields).status_code == status
 
 

@@ -24,7 +24,7 @@ BAD = [
     (CHAT, {"messages": [{"role": "user"}]}, None, "messages[0].content"),
     (CHAT, {"temprature": 1}, None, "did you mean 'temperature'"),
     (CHAT, {"temperature": "1"}, "temperature", "number"),
-    (CHAT, {"top_k": -1}, None, "top_k"),
+    (CHAT, {"top_k": -2}, None, "top_k"),
     (CHAT, {"n": 0}, "n", "1"),
     (CHAT, {"n": 129}, "n", "128"),
     (CHAT, {"top_logprobs": 1}, "top_logprobs", "needs logprobs"),
@@ -151,7 +151,7 @@ def test_no_field_chooses_the_template(server, llm, tmp_path):
     [
         (b"", "not valid JSON"),
         (b'{"content": "\xff"}', "not valid JSON"),
-        (b'{"content": "\\ud800"}', "not valid JSON"),
+        (b'{"content": "\\ud8"}', "not valid JSON"),
         (b'{"content": NaN}', "not valid JSON"),
         (b"[]", "JSON object"),
         (b"[" * 100_000, "64 deep"),

@@ -49,7 +49,7 @@ def test_pooling(encoder, settings, pooling):
         ({"prompts": {"query": "q: ", "document": ""}}, {"query": "q: "}),
         (
             {"prompts": {"x": "x: "}, "default_prompt_name": "x"},
-            {"query": "x: ", "document": "x: "},
+            {"query": "x: ", "document": "x: ", "default": "x: "},
         ),
         ({"prompts": {}, "default_prompt_name": None}, {}),
     ],
