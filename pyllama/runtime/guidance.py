@@ -61,9 +61,13 @@ class Guided(Constraint):
         self._end_tokens = end_tokens
 
     def mask(self, logits: Floats, reach: Reach) -> None:
+        """llguidance is told of one end token, since its release for older systems takes no more."""
         allowed = self._matcher.compute_bitmask()
         self._check()
+        ends = list(self._end_tokens) if self._matcher.is_accepting() else []
+        kept = logits[ends]
         apply_bitmask(logits, allowed)
+        logits[ends] = kept
 
     def allows(self, token: int) -> bool:
         if token in self._end_tokens:
@@ -71,7 +75,7 @@ class Guided(Constraint):
         return self._matcher.validate_tokens([token]) == 1
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self._matcher.consume_token(min(self._end_tokens) if token in self._end_tokens else token)
         self._check()
 
     def forced(self) -> Sequence[int]:
@@ -155,7 +159,7 @@ class Compiler:
         self._source = _Tokenizer(vocab, encode, markers)
         source = TokenizerWrapper(self._source)
         _raise_parked()
-        tokenizer = LLTokenizer(source, eos_token=sorted(vocab.end_tokens))
+        tokenizer = LLTokenizer(source)
         self._compile = functools.lru_cache(_COMPILED_KEPT)(functools.partial(_compile, tokenizer))
 
     def start(self, name: str, grammar: str, schema: Any = None) -> Guided:

@@ -349,3 +349,10 @@ def test_integer_keys_are_enforced():
     llm = open_llm(QWEN)
     quote = {3 + ord('"'): 8.0}  # or the digits would go on and on
     assert len(llm.complete("Hi", schema=kind, seed=0, logit_bias=quote).value) == 1
+
+
+def test_any_end_token_may_end_a_match_and_none_may_cut_it(llm):
+    assert len(ends := llm.model.vocab.end_tokens) > 1
+    for end in ends:
+        reply = llm.complete("Hi", regex="[a-z]{3}[0-9]*", logit_bias={end: 100}, logprobs=0)
+        assert (len(reply.value), reply.end_logprob.token) == (3, end)
