@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-PYTHONPATH=tests .venv/bin/python -c '
+export PYTHONPATH=tests
+.venv/bin/python -c '
 import shutil, sys
 from tiny_models import KINDS, tiny_model
 shutil.copy(tiny_model(KINDS["hybrid"]), sys.argv[1])' "$scratch/hybrid.gguf"

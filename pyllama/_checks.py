@@ -111,24 +111,26 @@ def bounded(name: str, spelled: str) -> str:
 
 def json_data(name: str, value: Any, limit: int = MAX_SPECIFICATION) -> Any:
     """A copy of what JSON can hold, of bounded depth and at most `limit` values."""
-    count = itertools.count()
+    return _copied(name, value, 0, itertools.count(), limit)
 
-    def copy(item: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH or next(count) > limit:
-            raise InvalidArgumentError(
-                f"{name} is nested more than {MAX_DEPTH} deep, or has over {limit:,} values"
-            )
-        if isinstance(item, Mapping):
-            return {text(f"a key in {name}", k): copy(v, depth + 1) for k, v in item.items()}
-        if isinstance(item, list | tuple):
-            return [copy(element, depth + 1) for element in item]
-        if isinstance(item, str):
-            return text(name, item)
-        if item is None or (isinstance(item, int | float) and abs(item) <= sys.float_info.max):
-            return item
-        raise invalid(f"each value in {name}", "one that JSON can hold", item)
 
-    return copy(value, 0)
+def _copied(name: str, item: Any, depth: int, count: Iterator[int], limit: int) -> Any:
+    if depth > MAX_DEPTH or next(count) > limit:
+        raise InvalidArgumentError(
+            f"{name} is nested more than {MAX_DEPTH} deep, or has over {limit:,} values"
+        )
+    if isinstance(item, Mapping):
+        return {
+            text(f"a key in {name}", key): _copied(name, inner, depth + 1, count, limit)
+            for key, inner in item.items()
+        }
+    if isinstance(item, list | tuple):
+        return [_copied(name, inner, depth + 1, count, limit) for inner in item]
+    if isinstance(item, str):
+        return text(name, item)
+    if item is None or (isinstance(item, int | float) and abs(item) <= sys.float_info.max):
+        return item
+    raise invalid(f"each value in {name}", "one that JSON can hold", item)
 
 
 def path(name: str, value: Any) -> Path:

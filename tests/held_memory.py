@@ -6,13 +6,15 @@ import platform
 import psutil
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def fix_thresholds():
-    """For a child process. glibc would raise them, and each thread's arena keep megabytes."""
+    """For a child process. Each thread's arena would keep a free top that `malloc_trim` passes over."""
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**17)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 0)
+        _GLIBC.mallopt(_M_TOP_PAD, 0)
 
 
 def held():

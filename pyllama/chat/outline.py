@@ -21,21 +21,27 @@ class Outline:
         return next((index for word, index in self._places.items() if word not in shown), None)
 
     def _message(self, index: int, message: Message) -> Message:
-        def word() -> str:
-            self._places[text := f"word{len(self._places)}x"] = index
-            return text
-
-        def stand_in(content: Any) -> Any:
-            if isinstance(content, list):
-                return [{**part, "text": stand_in(part["text"])} for part in content]
-            return content and word()
-
-        outlined = {**message, "content": stand_in(message["content"])}
+        outlined = {**message, "content": self._stand_in(index, message["content"])}
         if message.get("reasoning_content"):  # which templates drop on purpose
             outlined["reasoning_content"] = "Hmm"
         if calls := message.get("tool_calls"):
             outlined["tool_calls"] = [
-                {**call, "function": {**call["function"], "arguments": json.dumps({"a": word()})}}
+                {
+                    **call,
+                    "function": {
+                        **call["function"],
+                        "arguments": json.dumps({"a": self._word(index)}),
+                    },
+                }
                 for call in calls
             ]
         return outlined
+
+    def _stand_in(self, index: int, content: Any) -> Any:
+        if isinstance(content, list):
+            return [{**part, "text": self._stand_in(index, part["text"])} for part in content]
+        return content and self._word(index)
+
+    def _word(self, index: int) -> str:
+        self._places[word := f"word{len(self._places)}x"] = index
+        return word

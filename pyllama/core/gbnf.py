@@ -25,27 +25,27 @@ Rules = dict[str, list[list[str | None]]]
 def require_checkable(text: str) -> None:
     rules = _parse(text)
     paths: dict[str, int] = {}
-
-    def count(name: str) -> int:
-        if name not in paths:
-            paths[name] = total = 1  # a cycle ends the engine's search too
-            for alternative in rules.get(name, ()):
-                for item in itertools.takewhile(bool, alternative):
-                    assert item is not None
-                    total += count(item)
-                    if [] not in rules.get(item, ()):
-                        break
-            paths[name] = min(total, MAX_PATHS + 1)
-        return paths[name]
-
     try:
-        too_many = sum(map(count, rules)) > MAX_PATHS
+        too_many = sum(_count(name, rules, paths) for name in rules) > MAX_PATHS
     except RecursionError:
         raise InvalidArgumentError("the grammar's rules are nested or chained too deeply") from None
     if too_many:
         raise InvalidArgumentError(
             f"the grammar is too ambiguous: it has over {MAX_PATHS:,} ways to begin"
         )
+
+
+def _count(name: str, rules: Rules, paths: dict[str, int]) -> int:
+    if name not in paths:
+        paths[name] = total = 1  # a cycle ends the engine's search too
+        for alternative in rules.get(name, ()):
+            for item in itertools.takewhile(bool, alternative):
+                assert item is not None
+                total += _count(item, rules, paths)
+                if [] not in rules.get(item, ()):
+                    break
+        paths[name] = min(total, MAX_PATHS + 1)
+    return paths[name]
 
 
 def _parse(text: str) -> Rules:

@@ -5,9 +5,7 @@ Traffic comes in rounds. Between them the process is at rest, and is measured.
 
 import argparse
 import asyncio
-import ctypes
 import faulthandler
-import platform
 import sys
 import time
 from collections import Counter
@@ -15,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import psutil
+from held_memory import fix_thresholds, held_privately
 from traffic import ASYNC_ACTS, SYNC_ACTS, Caller
 
 import pyllama as pl
@@ -23,9 +22,6 @@ THREADS, TASKS = 4, 3  # more than the LLM has slots, so that some queue
 ROUND_SECONDS = 15
 HANG_SECONDS = 600
 MAX_GROWTH = 0.01
-
-GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-M_MMAP_THRESHOLD = -3
 
 
 class Sample(NamedTuple):
@@ -45,11 +41,9 @@ def private_bytes():
 
 def measure(start):
     process, before = psutil.Process(), private_bytes()
-    if GLIBC:
-        GLIBC.malloc_trim(0)
     return Sample(
         time.monotonic() - start,
-        after := private_bytes(),
+        after := held_privately(),
         process.num_threads(),
         process.num_handles() if psutil.WINDOWS else process.num_fds(),
         before - after,
@@ -141,9 +135,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faulthandler.enable()
-    # glibc would raise this by itself, and each thread's arena keep megabytes that were freed.
-    if GLIBC:
-        GLIBC.mallopt(M_MMAP_THRESHOLD, 2**17)
+    fix_thresholds()
 
     samples = []
     # The pool is too small for four long requests, so some are set aside and read again.

@@ -1,18 +1,35 @@
-import subprocess
-import sys
+import gc
 
 import pytest
 import soak
 from soak import Sample, faults
+from support import TESTS, run_python
 from tiny_models import KINDS, tiny_model
+from traffic import Caller
 
 
 def test_a_moment_of_the_soak():
-    command = [sys.executable, soak.__file__, tiny_model(KINDS["hybrid"]), "--seconds", "1"]
-    result = subprocess.run(command, capture_output=True, encoding="utf-8")
-    assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
+    script = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    script = f"import sys; sys.path.append({str(TESTS / 'soak')!r}); {script}"
+    output = run_python(script, soak.__file__, tiny_model(KINDS["hybrid"]), "--seconds", 1)
     for kind in ("replies", "cancelled", "refused", "files", "scores", "tool runs"):
-        assert kind in result.stdout
+        assert kind in output
+
+
+def test_requests_leave_nothing_for_the_cycle_collector(llm):
+    """What waits for it keeps pages in every thread's heap."""
+    caller = Caller(llm, 0)
+    acts = [
+        caller.stream,
+        caller.fill_a_new_schema,
+        caller.follow_a_grammar,
+        caller.fork_save_and_load,
+    ]
+    for act in acts:
+        act()
+        gc.collect()
+        act()
+        assert gc.collect() == 0, act
 
 
 @pytest.mark.parametrize(
