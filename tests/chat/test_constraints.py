@@ -352,7 +352,8 @@ def test_integer_keys_are_enforced():
 
 
 def test_any_end_token_may_end_a_match_and_none_may_cut_it(llm):
-    assert len(ends := llm.model.vocab.end_tokens) > 1
+    ends = llm.model.vocab.end_tokens
+    assert len(ends) > 1
     for end in ends:
         reply = llm.complete("Hi", regex="[a-z]{3}[0-9]*", logit_bias={end: 100}, logprobs=0)
         assert (len(reply.value), reply.end_logprob.token) == (3, end)
