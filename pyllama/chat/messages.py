@@ -1,7 +1,10 @@
 """Checks OpenAI-style messages, and copies them so that the caller's later edits do not matter."""
 
+import difflib
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pyllama import _checks
@@ -16,12 +19,10 @@ Messages = str | Sequence[Mapping[str, Any]] | Sequence[object]
 MAX_MEDIA_BYTES = 2**31
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
-_FIELDS = ("role", "content", "tool_calls", "reasoning", *_TEXT_FIELDS)
-# Clients send a reply back with what they, or another server, added to it.
-_NOT_FOR_THE_MODEL = (
-    *("id", "index", "parsed", "annotations", "cache_control", "token_ids"),
-    *("provider_specific_fields", "extra_content", "reasoning_details", "thinking_blocks"),
-)
+_FIELDS = ("role", "content", "tool_calls", "id", "cache_control", *_TEXT_FIELDS)
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_text", "thinking")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_SAYING_SOMETHING = ("function_call", "audio")
 
 
 def checked(messages: Messages) -> list[Message]:
@@ -104,14 +105,20 @@ class _JsonText(str):
 def _message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise _checks.invalid(name, "a dict with a role and content", message)
-    if thought := message.get("reasoning"):  # as vLLM, Ollama and OpenRouter call it
-        message = {**message, "reasoning_content": message.get("reasoning_content") or thought}
-    for key, value in message.items():
-        if key not in _FIELDS and key not in _NOT_FOR_THE_MODEL and value not in (None, "", [], {}):
-            raise InvalidArgumentError(f"{name} has the unknown field {key!r}")
+    stated = {key: value for key, value in message.items() if value not in (None, "", [], {})}
     role = _checks.text(f"{name}.role", message.get("role")).lower()
     if role not in ROLES:
         raise UnsupportedError(f"{name}.role is {role!r}, and the roles are {', '.join(ROLES)}")
+    for key in (key for key in stated if key not in _FIELDS):
+        # Clients send a reply back with whatever they, or another server, added to it.
+        is_slip = difflib.get_close_matches(str(key), ("content", "tool_calls"), 1, 0.8)
+        if role != "assistant" or is_slip or key in _SAYING_SOMETHING:
+            raise InvalidArgumentError(f"{name} has the unknown field {key!r}")
+    if role in ("assistant", "tool"):
+        thoughts = (stated[key] for key in _REASONING_FIELDS if isinstance(stated.get(key), str))
+        message = {**message, "reasoning_content": next(thoughts, message.get("reasoning_content"))}
+        if message.get("content") is None and not message.get("tool_calls"):
+            message["content"] = stated.get("refusal", "")
 
     result: Message = {"role": role, "content": None}
     if message.get("content") is not None or not message.get("tool_calls"):
@@ -144,17 +151,18 @@ def _call(name: str, call: Any) -> Message:
 
 
 def _arguments(name: str, arguments: Any) -> str:
-    try:
-        data = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        data = None
-    if isinstance(arguments, str) and not isinstance(data, Mapping):
-        # A model wrote it, and was cut short or mistaken. Templates take only an object.
-        arguments = data = {"arguments": arguments}
-    if not isinstance(data, Mapping):
+    if isinstance(arguments, Mapping):
+        return _JsonText(json.dumps(_checks.json_data(name, arguments), ensure_ascii=False))
+    if not isinstance(arguments, str):
         raise _checks.invalid(name, "a JSON object", arguments)
-    spelled = json.dumps(_checks.json_data(name, data), ensure_ascii=False)
-    return _JsonText(arguments if isinstance(arguments, str) else spelled)
+    with suppress(ValueError, RecursionError):
+        if isinstance(data := json.loads(arguments), dict):
+            spelled = json.dumps(data, ensure_ascii=False)
+            whole = _HALF_CHARACTER.sub("\ufffd", spelled)  # as JavaScript leaves of an emoji
+            _checks.json_data(name, json.loads(whole))
+            return _JsonText(arguments if whole == spelled else whole)
+    # A model wrote it, and was cut short or mistaken. Templates take only an object.
+    return _arguments(name, {"arguments": arguments})
 
 
 def _content(name: str, content: Any) -> Any:

@@ -26,16 +26,15 @@ class Outline:
             outlined["reasoning_content"] = "Hmm"
         if calls := message.get("tool_calls"):
             outlined["tool_calls"] = [
-                {
-                    **call,
-                    "function": {
-                        **call["function"],
-                        "arguments": json.dumps({"a": self._word(index)}),
-                    },
-                }
-                for call in calls
+                {**call, "function": self._function(index, call["function"])} for call in calls
             ]
         return outlined
+
+    def _function(self, index: int, function: Message) -> Message:
+        arguments: Message = {"a": self._word(index)}
+        if any(isinstance(v, dict | list) for v in json.loads(function["arguments"]).values()):
+            arguments["b"] = [{"c": self._word(index)}]
+        return {**function, "arguments": json.dumps(arguments)}
 
     def _stand_in(self, index: int, content: Any) -> Any:
         if isinstance(content, list):

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,21 @@ def _results_labelled(messages: list[Message]) -> list[Message]:
                 answers.append({**result, "tool_call_id": label, "name": call["function"]["name"]})
         labelled += [{**message, "tool_calls": calls} if calls else message, *answers]
     return labelled
+
+
+def _nested_arguments_spelled(messages: list[Message]) -> list[Message]:
+    def flat(call: Message) -> Message:
+        arguments = {
+            name: json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else value
+            for name, value in json.loads(call["function"]["arguments"]).items()
+        }
+        spelled = json.dumps(arguments, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": spelled}}
+
+    return [
+        {**m, "tool_calls": list(map(flat, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in messages
+    ]
 
 
 def _opening_instructions_merged(messages: list[Message]) -> list[Message]:
@@ -126,6 +142,7 @@ def _empty_turns_between(messages: list[Message]) -> list[Message]:
 _STEPS: tuple[Step, ...] = (
     _parts_joined,
     _results_labelled,
+    _nested_arguments_spelled,
     _opening_instructions_merged,
     _stray_results_from_the_user,
     _later_instructions_from_the_user,

@@ -57,6 +57,10 @@ def enforceable(node: Node) -> Node:
         is_outer = (node.get(key, 0) < 0) == ("inimum" in key)
         if is_outer and abs(node.get(key, 0)) > _EXACT:
             del node[key]
+        elif node.get("type") == "integer" and abs(node.get(key, 0)) > _EXACT:
+            node[key] = 1 if node[key] > 0 else -1
+    if node.get("propertyNames") in ({}, {"type": "string"}):  # which zod writes for any record
+        del node["propertyNames"]
     if "multipleOf" in node:
         _list_multiples(node)
     return node

@@ -1,7 +1,5 @@
 """Patterns for the strings that pydantic reads as values. JSON Schema's formats are looser."""
 
-from datetime import date
-
 KEYWORD = "x-pyllama-patterns"
 """A list of patterns that all hold. The model is held to them, but not shown them."""
 
@@ -30,7 +28,8 @@ _IN_URL = "[a-zA-Z0-9._~%!$&'()*+;=-]"
 WHOLE = "(0|[1-9][0-9]*)"
 NUMBER = rf"-?{WHOLE}(\.[0-9]+)?"
 DATE = f"{_YEAR}-({_DAY})|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29"
-CLOCK = rf"{_MINUTE}:[0-5][0-9](\.[0-9]{{1,6}})?"
+CLOCK = f"{_MINUTE}:[0-5][0-9]"
+FINE_CLOCK = rf"{CLOCK}(\.[0-9]{{1,6}})?"
 ZONE = f"(Z|[+-]{_MINUTE})"
 
 BY_FORMAT = {
@@ -82,9 +81,9 @@ def decimal(digits: int | None, places: int | None) -> str:
     return "|".join(of(digits - n, n) for n in range(digits + 1))
 
 
-def on_or_beyond(day: date, *, later: bool) -> str:
-    """Dates sort as their text does."""
-    text, others = day.isoformat(), []
+def on_or_beyond(text: str, *, later: bool) -> str:
+    """Dates and times sort as their text does."""
+    others = []
     for index, digit in enumerate(text):
         if digit.isdigit() and digit != "09"[later]:
             beyond = f"[{int(digit) + 1}-9]" if later else f"[0-{int(digit) - 1}]"

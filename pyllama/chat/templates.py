@@ -23,6 +23,10 @@ from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
 TemplateLike = str | os.PathLike[str]
 MAX_TEMPLATE_BYTES = 2**20
 
+_CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 _PROBE = "probe_1357"
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Hi"}
@@ -146,8 +150,9 @@ class Template:
         """Itself if it has a syntax for tool calls, or cannot be given one."""
         with contextlib.suppress(UnsupportedError):
             if self.compiled.is_jinja and not self._shows_calls:
-                instruction = call_syntax.syntax_for(self.source).instruction
-                taught = Template(self._vocab, call_syntax.with_calls(self.source), instruction)
+                source = _CHATML if self.source == "chatml" else self.source
+                instruction = call_syntax.syntax_for(source).instruction
+                taught = Template(self._vocab, call_syntax.with_calls(source), instruction)
                 return taught if taught._shows_calls else self
         return self
 

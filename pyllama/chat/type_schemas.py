@@ -1,11 +1,12 @@
 """A type's JSON Schema, written so that what fits it is also a value of the type."""
 
+import math
 import re
 import sys
 import types
 import typing
 import zoneinfo
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -18,6 +19,8 @@ from pyllama.chat.schema_forms import Node
 _LIMITS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _ENFORCED_FORMATS = ("email", "hostname", "uri", "date-time", "time")
 _DOUBLES_DIGITS = 15
+_SECOND = timedelta(seconds=1)
+_MOST_KEYS = 1000
 _EXACT_NUMBER = {
     "type": "number",
     "minimum": -(10**_DOUBLES_DIGITS),
@@ -52,14 +55,22 @@ class Generator(GenerateJsonSchema):
         return _string(f"{number}j?|{number}[+-]{number.removeprefix('-?')}j", format="complex")
 
     def date_schema(self, schema: Any) -> Node:
-        return _string(spellings.DATE, *_days(schema, exact=True), format="date")
+        return _string(spellings.DATE, *_bounds(schema, timedelta(days=1)), format="date")
 
     def time_schema(self, schema: Any) -> Node:
-        return _string(spellings.CLOCK + _zone(schema), format="time")
+        return _string(_clock(schema), *_bounds(schema, _SECOND), format="time")
 
     def datetime_schema(self, schema: Any) -> Node:
-        moment = f"({spellings.DATE})T{spellings.CLOCK}{_zone(schema)}"
-        return _string(moment, *_days(schema, exact=False), format="date-time")
+        moment = f"({spellings.DATE})T{_clock(schema)}"
+        return _string(moment, *_bounds(schema, _SECOND), format="date-time")
+
+    def timedelta_schema(self, schema: Any) -> Node:
+        """Of its bounds, only the sign can be spelled."""
+        signs = (
+            ["P.*"] if any(schema.get(key, -_SECOND) >= timedelta() for key in ("ge", "gt")) else []
+        )
+        signs += [".*[1-9].*"] if signs and schema.get("ge") != timedelta() else []
+        return _string(spellings.BY_FORMAT["duration"], *signs, format="duration")
 
     def url_schema(self, schema: Any) -> Node:
         url = spellings.url(schema.get("allowed_schemes"))
@@ -96,6 +107,8 @@ class Generator(GenerateJsonSchema):
             return node
         return node | {"additionalProperties": False}
 
+    counter_schema = frozendict_schema = ordered_dict_schema = dict_schema
+
     def _named_required_fields_schema(self, named_required_fields: Any) -> Node:
         """pydantic describes a field with an AliasPath under its own name, where it never looks."""
         plain = [entry for entry in named_required_fields if not _path(entry[2])]
@@ -113,6 +126,8 @@ def finished(node: Node) -> Node:
     if [each.get("format") for each in node.get("anyOf", ())] == [None, "fraction"]:
         number, text = node["anyOf"]  # only the number has its bounds
         node["anyOf"] = [_EXACT_NUMBER, text] if number == {"type": "number"} else [number]
+    if node.get("format") == "uri" and "maxLength" in node:
+        node["maxLength"] -= 1  # pydantic may add a slash, and then counts
     if "properties" in node:
         node.setdefault("additionalProperties", False)
     if (spelling := node.get("format")) == "zoneinfo":
@@ -130,28 +145,41 @@ def _string(*patterns: str, **keywords: str) -> Node:
     return {"type": "string", **keywords, spellings.KEYWORD: list(patterns)}
 
 
-def _zone(schema: Any) -> str:
-    constraint = schema.get("tz_constraint")
-    return "" if constraint == "naive" else spellings.ZONE + "?" * (constraint is None)
+def _clock(schema: Any) -> str:
+    """With bounds it has whole seconds, and is in UTC if they have a zone, so that its text sorts."""
+    constraint, limits = schema.get("tz_constraint"), [schema[k] for k in _LIMITS if k in schema]
+    zone = "Z" if any(limit.tzinfo for limit in limits) else spellings.ZONE + "?" * (not constraint)
+    clock = spellings.CLOCK if limits else spellings.FINE_CLOCK
+    return clock if constraint == "naive" else clock + zone
 
 
-def _days(schema: Any, *, exact: bool) -> list[str]:
-    """A moment is held only to its bound's day."""
-    limits = {key: schema[key] for key in _LIMITS if isinstance(schema.get(key), date)}
-    if relation := {"past": "lt", "future": "gt"}.get(schema.get("now_op")):
-        limits[relation] = date.today()
+def _bounds(schema: Any, unit: timedelta) -> list[str]:
     patterns = []
-    for key, limit in limits.items():
-        day, later = limit.date() if isinstance(limit, datetime) else limit, key[0] == "g"
-        if exact and key[1] == "t":
-            day += timedelta(1 if later else -1)
-        patterns.append(spellings.on_or_beyond(day, later=later))
+    if relation := schema.get("now_op"):  # held only to its day, so that the schema lasts
+        is_later = relation == "future"
+        day = date.today() + timedelta(unit.days if is_later else -unit.days)
+        patterns.append(spellings.on_or_beyond(day.isoformat(), later=is_later))
+    for key in (key for key in _LIMITS if key in schema):
+        limit, is_later = schema[key], key[0] == "g"
+        is_time = isinstance(limit, time)
+        limit = datetime.combine(date(2000, 1, 2), limit) if is_time else limit
+        if key[1] == "t" or (is_later and getattr(limit, "microsecond", None)):
+            limit += unit if is_later else -unit
+        if getattr(limit, "tzinfo", None):
+            limit = limit.astimezone(timezone.utc)
+        patterns.append(
+            spellings.on_or_beyond(limit.isoformat()[11 * is_time : 19], later=is_later)
+        )
     return patterns
 
 
 def _names(keys: Node) -> list[str]:
     """The few keys that there can be, as JSON spells them."""
     listed = [True, False] if keys.get("type") == "boolean" else keys.get("enum", [])
+    least = keys.get("minimum", keys.get("exclusiveMinimum", -math.inf) + 1)
+    most = keys.get("maximum", keys.get("exclusiveMaximum", math.inf) - 1)
+    if keys.get("type") == "integer" and most - least < _MOST_KEYS:
+        listed = range(math.ceil(least), math.floor(most) + 1)
     listed = [keys["const"]] if "const" in keys else listed
     return [str(name).lower() if isinstance(name, bool) else str(name) for name in listed]
 

@@ -22,6 +22,8 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
 _JSON_START = re.compile(r"""\s*([{\[]\s*$|\{\s*"|\[\s*[{"])""")
+_COLUMN = r'"?[^\W\d][\w .#-]{0,39}"?'
+_TABLE_HEADER = re.compile(rf"{_COLUMN}([,;\t]{_COLUMN})+")  # prose has a space after a comma
 _PATIENCE = 2.0  # seconds, after which a pipe may be one that nobody will close
 
 encoding_option = click.option(
@@ -110,6 +112,8 @@ def opened(file: BinaryIO, encoding: str, layout: str | None) -> tuple[str, Iter
         raise _not_plain(file, "a table")
     lines = text_files.lines(file, encoding)
     first = list(itertools.islice(lines, 1))
+    if not layout and first and _TABLE_HEADER.fullmatch(first[0].text):
+        raise _not_plain(file, "a table")
     return first[0].text if first else "", itertools.chain(first, lines)
 
 
@@ -133,7 +137,8 @@ def _not_plain(file: BinaryIO, kind: str) -> click.UsageError:
 
 
 def _require_no_file_name(text: str) -> None:
-    if os.path.isfile(text) and PurePath(text).suffix:  # noqa: PTH113  Path's own may raise
+    is_word = PurePath(text).stem == text
+    if not is_word and os.path.isfile(text):  # noqa: PTH113  Path's own may raise
         raise click.UsageError(
             f"{text} is a file: to read it, pass -i {text}. To use its name as the text, pipe that in."
         )

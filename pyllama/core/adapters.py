@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import re
+import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,8 +51,8 @@ class Adapter(Closeable):
         _require_lora(self.path, model)
         self.digest, self.name = digest_of(self.path), self.path.name
         owner = model._handle
-        with owner.lock, owner.common_lock, engine.explained():
-            pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(self.path))
+        with _labelled(self.path, model) as file, owner.lock, owner.common_lock, engine.explained():
+            pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(file))
             if not pointer:
                 raise ModelError(f"{self.path} does not fit {model.path.name}: {engine.reason()}")
             self._handle: Handle | None = Handle(
@@ -153,6 +156,30 @@ def _free(model: Handle, adapter: Pointer) -> None:
     if not model.closed:  # or it frees its adapters itself, once its contexts have stopped
         with model.common_lock:
             lib.llama_adapter_lora_free(adapter)
+
+
+@contextmanager
+def _labelled(path: Path, model: ModelFile) -> Iterator[Path]:
+    """Our importer may write a model as another architecture. Its adapters must then say the same."""
+    header = Header.read(path)
+    if header.architecture != model.metadata.get("pyllama.family"):
+        yield path
+        return
+    import gguf  # slow to import
+
+    with tempfile.TemporaryDirectory() as folder, FileIO(path) as file:
+        writer = gguf.GGUFWriter(copy := Path(folder, path.name), model.architecture)
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", header.metadata.get("adapter.lora.alpha", 0))
+        for name, tensor in header.tensors.items():
+            rows = weights.read_rows(file, tensor, range(math.prod(tensor.shape[1:])))
+            writer.add_tensor(name, rows)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        yield copy
 
 
 def _require_lora(path: Path, model: ModelFile) -> None:

@@ -131,10 +131,12 @@ class Watched(Guided):
         """Most tokens neither end an item nor were ever written, and need no closer look."""
         piece = self._source.tokens[token]
         is_suspect = _ENDING_OR_DIGIT.search(piece) or piece.strip() in self._place.text
-        return not is_suspect or self._leads_on(token)
+        return not (is_suspect or token in self._end_tokens) or self._leads_on(token)
 
     def _leads_on(self, token: int) -> bool:
-        return token in self._end_tokens or self._has_way_out(self._place, [token])
+        if token in self._end_tokens:
+            return self._place.may_end
+        return self._has_way_out(self._place, [token])
 
     def _has_way_out(self, before: Place, path: list[int]) -> bool:
         """Whether the path's last token, from `before`, can be followed by anything but a repeat."""

@@ -1,6 +1,7 @@
 """Follows JSON as it is written, to know which parts of its schema describe the place reached."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class Place(NamedTuple):
         begun = ((self.text[c.start :].lstrip(), c.seen) for c in self._containers() if c.seen)
         return any(item.startswith(start) for start, seen in begun for item in seen)
 
+    @property
+    def may_end(self) -> bool:
+        last = self.text[self.container.start :]
+        return _is_in_range(last, self.container.inner, is_whole=True)
+
     def after(self, data: bytes) -> "Place | None":
         """None if that repeats an item, or takes an integer out of its range."""
         root, container, text, in_string, is_escaped = self
@@ -66,7 +72,9 @@ class Place(NamedTuple):
                 container = container._replace(start=at + 1, inner=inner)
             elif byte in b",]}":
                 item, seen = text[container.start : at].strip(), container.seen
-                if seen and item in seen:
+                if (seen and item in seen) or not _is_in_range(
+                    item, container.inner, is_whole=True
+                ):
                     return None
                 container = container._replace(seen=None if seen is None else seen | {item})
                 container = (
@@ -139,20 +147,27 @@ def _wide_range(schema: Node) -> bool:
     return any(isinstance(bound, int | float) and abs(bound) > _EXACT for bound in bounds)
 
 
-def _is_in_range(begun: bytes, schemas: list[Node]) -> bool:
-    """More digits only take an integer further from 0."""
+def _is_in_range(begun: bytes, schemas: list[Node], *, is_whole: bool = False) -> bool:
+    """Whether an integer that starts so can still fit one of them."""
     begun = begun.strip()
-    if not (15 < len(begun) < 400 and begun.lstrip(b"-").isdigit()):
+    if not (len(begun) < 400 and begun.removeprefix(b"-").isdigit()):
         return True
-    number, numeric = int(begun), [s for s in schemas if s.get("type") in ("integer", "number")]
-    if number > 0:
-        fits = (
-            s.get("maximum", number) >= number < s.get("exclusiveMaximum", 2 * number)
-            for s in numeric
-        )
-    else:
-        fits = (
-            s.get("minimum", number) <= number > s.get("exclusiveMinimum", 2 * number)
-            for s in numeric
-        )
-    return not numeric or any(fits)
+    sign, number = -1 if begun.startswith(b"-") else 1, abs(int(begun))
+    numeric = [schema for schema in schemas if schema.get("type") in ("integer", "number")]
+    if not any(map(_wide_range, numeric)):
+        return True
+    for least, most in (sorted(sign * end for end in _range_of(schema)) for schema in numeric):
+        low, high = number, number
+        while 0 < high < least and not is_whole:  # with one more digit
+            low, high = 10 * low, 10 * high + 9
+        if low <= most and least <= high:
+            return True
+    return False
+
+
+def _range_of(schema: Node) -> tuple[float, float]:
+    step = int(schema["type"] == "integer")
+    return (
+        max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf) + step),
+        min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf) - step),
+    )

@@ -137,6 +137,9 @@ class Conversation:
                     "the last turn is still going on: finish or cancel it, or fork"
                 )
             history = self._history.extended(said)
+            history = history._replace(
+                is_private=history.is_private or options.get("cache") is False
+            )
             turn: Turn[Value] = Turn(functools.partial(self._script, history, settings))
             self._turn = weakref.ref(turn)
         return turn
@@ -145,25 +148,28 @@ class Conversation:
 
     def fork(self) -> Conversation:
         """A copy that goes its own way. Both start from the same cached tokens."""
-        messages, shown_from = self._history
-        return Conversation(
-            self._llm, messages, self._overflow, self._max_rounds, self._options, shown_from
-        )
+        other = Conversation(self._llm, [], self._overflow, self._max_rounds, self._options)
+        other._history = self._history
+        return other
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `LLM.load_conversation`, or leave the old one whole."""
-        history = self._history
+        history, own = self._history, _checked(self._options)
+        own = {"adapters": self._llm.adapters, **own} if self._llm.adapters else own
+        in_effect = self._in_effect(self._options) | (
+            {"cache": False} if history.is_private else {}
+        )
         chat_messages.require_decodable(history.messages)
         record = conversation_file.Record(
             history.messages,
             [tool.definition for tool in self._options["tools"]],
             self._overflow,
             self._max_rounds,
-            stored_options.encoded(_checked(self._options)),
+            stored_options.encoded(own),
             history.shown_from,
             self._llm.n_ctx,
         )
-        conversation_file.save(self._llm, path, record, history, self._in_effect(self._options))
+        conversation_file.save(self._llm, path, record, history, in_effect)
 
     def _in_effect(self, options: Mapping[str, Any]) -> dict[str, Any]:
         return merged(self._llm._defaults, _checked(options))

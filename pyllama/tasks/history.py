@@ -11,18 +11,22 @@ class History(NamedTuple):
     messages: list[Message]
     shown_from: int = 0
     """Of the messages before this one, only instructions are in the prompt."""
+    is_private: bool = False
+    """Whether any turn was kept out of the cache."""
 
     def shown(self) -> list[Message]:
         earlier, later = self.messages[: self.shown_from], self.messages[self.shown_from :]
         return [m for m in earlier if m["role"] in ("system", "developer")] + later
 
     def extended(self, more: list[Message]) -> "History":
-        return History(self.messages + more, self.shown_from)
+        return self._replace(messages=self.messages + more)
 
     def within(self, room: int, length: Callable[[list[Message]], float]) -> "History":
         """Drop whole turns, oldest first, so that a call never parts from its result."""
         places = range(self.shown_from, len(self.messages))
-        turns = [History(self.messages, at) for at in places if self.messages[at]["role"] == "user"]
+        turns = [
+            self._replace(shown_from=at) for at in places if self.messages[at]["role"] == "user"
+        ]
         if not turns or length(self.shown()) <= room:
             return self
         # All that is left has to be read again, so room is made for a few turns more.

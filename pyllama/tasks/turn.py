@@ -6,8 +6,11 @@ their results. A sync and an async driver do the waiting.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import sys
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Generic
 
@@ -29,6 +32,7 @@ class Turn(Cancellable, Generic[Value]):
         self._step: Step | None = None
         self._ending: Reply[Value] | BaseException | None = None
         self._driving = threading.Lock()
+        self._reader = weakref.ref(_caller())
 
     def result(self) -> Reply[Value]:
         """Run the rest of the turn, and return its last reply."""
@@ -58,10 +62,14 @@ class Turn(Cancellable, Generic[Value]):
         return chunk
 
     def _give_way(self) -> bool:
-        """End it for a later turn, unless it is being read. A notebook holds on to abandoned ones."""
+        """End it for a later turn, unless another is reading it. Notebooks keep abandoned ones."""
         if self._ending is not None or self._cancelled.is_set():
             return True
-        if not self._driving.acquire(blocking=False):
+        reader = self._reader()
+        is_gone = not reader or (
+            not reader.is_alive() if hasattr(reader, "is_alive") else reader.done()
+        )
+        if not (is_gone or reader is _caller()) or not self._driving.acquire(blocking=False):
             return False
         try:
             self.cancel()
@@ -133,12 +141,21 @@ class _Driving:
     def __enter__(self) -> None:
         if not self._turn._driving.acquire(blocking=False):
             raise InvalidArgumentError("this turn is already being read")
+        self._turn._reader = weakref.ref(_caller())
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._turn.cancel()
             self._turn._ending = detached(error)
         self._turn._driving.release()
+
+
+def _caller() -> Any:
+    """The running task, or else the thread."""
+    with contextlib.suppress(RuntimeError, KeyError):  # there is no loop, or not even asyncio
+        if task := sys.modules["asyncio"].current_task():
+            return task
+    return threading.current_thread()
 
 
 def _finish(outcome: Any) -> Any:

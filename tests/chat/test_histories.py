@@ -29,13 +29,16 @@ def history(shape):
     def content(letter):
         return [{"type": "text", "text": word()} for _ in "ab"] if letter.islower() else word()
 
+    def asked(letter):
+        return {"city": word()} | ({"at": [{"hour": word()}]} if letter.islower() else {})
+
     for letter in shape:
         if role := ROLES.get(letter.lower()):
             messages.append({"role": role, "content": content(letter)})
             continue
         ids = [f"call_{len(messages)}_{n}_as_openai_has" for n in range(1 + (letter in "Pp"))]
         calls = [
-            {"id": i, "function": {"name": "weather", "arguments": {"city": word()}}} for i in ids
+            {"id": i, "function": {"name": "weather", "arguments": asked(letter)}} for i in ids
         ]
         text = content(letter) if letter in "Tt" else None
         messages.append({"role": "assistant", "content": text, "tool_calls": calls})
@@ -105,3 +108,29 @@ def test_a_template_that_drops_a_message_in_any_shape_is_refused(model):
         assert llm.render(history("SU")[0]).text == "said0here\nsaid1here"
         with pytest.raises(pl.UnsupportedError, match="leaves out a message of the role 'user'"):
             llm.render(history("UAU")[0])
+
+
+def test_the_built_in_chatml_takes_tools(model):
+    with pl.LLM(model, template="chatml", n_ctx=1024) as llm:
+        assert faults(llm, "SUCAU") == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ({"content": "Hi", "timestamp": 7, "provider_specific_fields": {"a": 1}}, "Hi"),
+        ({"content": None, "refusal": "Never"}, "Never"),
+        ({"content": None, "thinking": "Pondering"}, "Pondering"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": r'{"t":"a\ud83d"}'}}]}, "a\ufffd"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": '{"t":NaN}'}}]}, "NaN"),
+    ],
+)
+def test_a_reply_as_clients_send_it_back(reply, shown):
+    said = [{"role": "user", "content": "Go"}, {"role": "assistant", **reply}]
+    assert shown in open_llm(QWEN).render([*said, {"role": "tool", "content": None}]).text
+
+
+@pytest.mark.parametrize("field", ["tool_call", "function_call"])
+def test_but_a_field_that_would_be_lost_is_refused(field):
+    with pytest.raises(pl.InvalidArgumentError, match=f"unknown field '{field}'"):
+        open_llm(QWEN).render([{"role": "assistant", "content": "Hi", field: {"name": "f"}}])

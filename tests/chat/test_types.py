@@ -67,6 +67,7 @@ PYDANTICS = {
     for name in {*pydantic.types.__all__, *pydantic.networks.__all__} & {*pydantic.__all__}
     if name[0].isupper() and name not in NO_TYPES | NOT_TRIED
 }
+NOON = dt.datetime(2024, 1, 1, 12, tzinfo=dt.timezone(dt.timedelta(hours=5)))
 OTHERS = {
     **{
         kind.__name__: kind
@@ -90,6 +91,15 @@ OTHERS = {
     "int64": limited(int, ge=-(2**63), le=2**63 - 1),
     "uint64": limited(int, ge=0, lt=2**64),
     "this decade": limited(dt.date, ge=dt.date(2020, 1, 1), lt=dt.date(2030, 1, 1)),
+    "office hours": limited(dt.time, ge=dt.time(9), lt=dt.time(17)),
+    "one day": limited(dt.datetime, gt=dt.datetime(2024, 1, 1, 9), le=dt.datetime(2024, 1, 1, 17)),
+    "abroad": limited(dt.datetime, ge=NOON, le=NOON + dt.timedelta(hours=2)),
+    "a while": limited(dt.timedelta, gt=dt.timedelta()),
+    "short url": limited(pydantic.HttpUrl, max_length=20),
+    "nanoseconds": limited(int, ge=17 * 10**17, lt=18 * 10**17),
+    "far below": tuple[limited(int, ge=-(2**61), le=-(2**60)), bool],
+    "counter": limited(collections.Counter[Colour], max_length=1),
+    "by stars": keyed(limited(int, ge=1, le=5)),
     "aliases": Aliased,
     "set": limited(set[limited(int, ge=8, le=12)], min_length=5),
     "set of sets": limited(frozenset[limited(frozenset[bool], min_length=2)], max_length=1),
@@ -161,6 +171,11 @@ def written(llm, schema, text):
 )
 def test_no_value_is_ruled_out(llm, name, text, value):
     assert written(llm, TYPES[name], text) == value
+
+
+def test_a_record_as_zod_writes_it(llm):
+    schema = {"type": "object", "propertyNames": {"type": "string"}}
+    assert written(llm, schema, '{"a":1}') == {"a": 1}
 
 
 def test_a_model_that_would_repeat_an_item_cannot(llm):

@@ -115,6 +115,9 @@ def test_a_file_is_not_taken_for_what_it_is_not(cli, batch):
     embed = ["embed", "-m", bert_file(), "--json"]
     assert "t.CSV is a table" in batch("t.CSV").refusal
     assert "t.CSV is a table" in cli(*embed, "-i", "t.CSV").refusal
+    assert "is a table" in batch(stdin='id,text\n1,"a\nb"').refusal
+    assert len(cli(*embed, stdin="Tide, gate\n1,000 gulls").records) == 2
+    assert "pass -i ./texts" in cli(*embed, "./texts").refusal
     assert "texts is JSON" in cli(*embed, "-i", "texts").refusal
     assert "pass -i sentences.txt" in cli(*embed, "sentences.txt").refusal
     assert len(cli(*embed, "-i", "texts", "--format", "text").records) == 4

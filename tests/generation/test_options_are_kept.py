@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import PIL.Image
@@ -130,6 +131,21 @@ def test_and_its_adapters_or_says_what_is_missing(tmp_path):
             assert llm.load_conversation(path).send("Hi").tokens == tuned
 
 
+def test_and_the_adapters_of_its_llm(model, llm, tmp_path):
+    with pl.LLM(tiny_model("llama"), n_ctx=128, adapters=tiny_lora(), **EXACT) as tuned:
+        tuned.conversation().save(tmp_path / "talk")
+        assert tuned.load_conversation(tmp_path / "talk").messages == []
+    with pytest.raises(pl.StateError, match="adapter 'lora"):
+        llm.load_conversation(tmp_path / "talk")
+
+
+def test_one_private_turn_keeps_a_save_out_of_the_cache(llm, tmp_path):
+    talk = llm.conversation(SECRET, max_tokens=1)
+    talk.send("Hi", cache=False)
+    talk.fork().save(tmp_path / "talk")
+    assert llm.status().cached_tokens == 0
+
+
 def test_dropping_leaves_room_for_the_llms_own_max_tokens(model):
     with pl.LLM(model, n_ctx=128, defaults={"max_tokens": 60, "ignore_eos": True}, **EXACT) as llm:
         talk = llm.conversation(overflow="drop_oldest")
@@ -196,6 +212,15 @@ def test_an_abandoned_stream_gives_way(llm):
     assert [message["content"] for message in talk.messages[::2]] == ["Second"]
     with pytest.raises(pl.InvalidArgumentError, match="left unfinished"):
         kept_by_a_notebook.result()
+
+
+def test_but_not_between_two_chunks_that_another_thread_reads(llm):
+    talk = llm.conversation(**GREEDY)
+    with ThreadPoolExecutor(1) as reader:
+        reader.submit(next, turn := talk.stream("First")).result()
+        with pytest.raises(pl.InvalidArgumentError, match="still going on"):
+            talk.send("Second")
+    assert turn.result().finish_reason == "length"
 
 
 def test_a_cancel_is_no_error(model, caplog):

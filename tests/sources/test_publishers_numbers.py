@@ -7,6 +7,7 @@ import pytest
 from arithmetic import DECODERS, LONG, LOST_BY_UPSTREAM, YARN
 from gguf_summary import metadata
 from support import EXACT, log_softmax
+from tiny.files import write
 from tiny_checkpoints import edit_json, write_checkpoint, write_json
 from tiny_families import DECODER_TOKENS, TOKENS, write_family, write_modules
 
@@ -61,6 +62,24 @@ def assert_recorded(row, name):
 )
 def test_a_decoder_past_its_window_or_original_context(tmp_path, name, converter):
     assert_recorded(last_logits(converter(tmp_path, name), LONG), name)
+
+
+def test_a_mistral_with_a_window_takes_its_loras(tmp_path):
+    gains = []
+    for name in ("window", "no window"):
+        with pl.LLM(path := ours(tmp_path / name, name), n_ctx=64, **EXACT) as llm:
+            [value] = (t for t in gguf.GGUFReader(path).tensors if t.name == "blk.0.attn_v.weight")
+            shapes = {"a": (4, value.data.shape[1]), "b": (value.data.shape[0], 4)}
+            factors = {f"{value.name}.lora_{k}": np.ones(s, "f4") for k, s in shapes.items()}
+            keys = {
+                "general.architecture": "llama",
+                "general.type": "adapter",
+                "adapter.type": "lora",
+            }
+            before = llm.perplexity(LONG[:20])
+            llm.adapters = write(tmp_path / "lora.gguf", keys, factors)
+            gains.append(np.log(llm.perplexity(LONG[:20]) / before))
+    assert gains[0] == pytest.approx(gains[1], abs=1e-3) != 0
 
 
 def test_each_key_makes_a_difference_that_would_be_seen():
