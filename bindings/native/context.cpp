@@ -1,11 +1,13 @@
 // Filling and running a batch.
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
 
 #include "mapped_weights.h"
 #include "module.h"
-#include "turns.h"
+#include "cpu_lease.h"
 
 namespace {
 
@@ -27,7 +29,7 @@ int process(Address address, Address batch, int type, Flags flags) {
         llama_context *context;
         ~Watch() { llama_set_abort_callback(context, nullptr, nullptr); }
     } watch{borrow<llama_context>(address)};
-    const Turn turn(watch.context);
+    const CpuLease lease(watch.context);
     if (!flags.empty()) llama_set_abort_callback(watch.context, all_are_set, &flags);
     const LostPages lost(llama_get_model(watch.context));
     const int status = llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
@@ -78,6 +80,24 @@ py::memoryview logits(Address address, int index) {
     return py::memoryview::from_buffer(row, {size}, {static_cast<py::ssize_t>(sizeof(float))});
 }
 
+// A file's size and time of change. It is asked at every step, and os.fstat would let go of the GIL.
+std::pair<int64_t, int64_t> file_stamp(int descriptor) {
+#ifdef _WIN32
+    struct _stat64 status;
+    if (_fstat64(descriptor, &status)) return {-1, -1};
+    return {status.st_size, status.st_mtime};
+#else
+    struct stat status;
+    if (fstat(descriptor, &status)) return {-1, -1};
+#ifdef __APPLE__
+    const timespec changed = status.st_mtimespec;
+#else
+    const timespec changed = status.st_mtim;
+#endif
+    return {status.st_size, int64_t(uint64_t(changed.tv_sec) * 1000000000 + changed.tv_nsec)};
+#endif
+}
+
 }  // namespace
 
 void bind_context(py::module_ &module) {
@@ -88,6 +108,7 @@ void bind_context(py::module_ &module) {
     module.def("forget_steps", LostPages::forget_other_threads);
     module.def("process", process, WithoutGil());
     module.def("step", step, WithoutGil());
+    module.def("file_stamp", file_stamp);
     module.def("logits", logits);
     module.def("add_tokens", add_tokens);
     module.def("add_embeddings", add_embeddings);

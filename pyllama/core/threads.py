@@ -54,7 +54,7 @@ class Pool:
         lib.llama_attach_threadpool(self._context, pool, pool)
         lib.llama_set_n_threads(self._context, threads, threads_batch)
         self.threads = threads
-        if self._on_cpu:  # see bindings/native/turns.h
+        if self._on_cpu:  # see bindings/native/cpu_lease.h
             addresses = engine.address(self._context), engine.address(pool)
             _native.take_seat(*addresses, size, self._busy_cpus)
 

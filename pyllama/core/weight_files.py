@@ -63,8 +63,7 @@ class WeightFiles:
         return False
 
     def _read_stamps(self) -> list[tuple[int, int]]:
-        statuses = [os.fstat(file.fileno()) for file in self._files]
-        return [(status.st_size, status.st_mtime_ns) for status in statuses]
+        return [_native.file_stamp(file.fileno()) for file in self._files]
 
     def _hold_the_same(self, stamps: list[tuple[int, int]]) -> bool:
         with suppress(OSError):

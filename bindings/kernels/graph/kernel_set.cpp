@@ -137,7 +137,7 @@ ggml_backend_buffer_type_t declining_repack_type() { return pyllama::Declining::
 ggml_backend_buffer_type_t declining_amx_type() { return pyllama::Declining::wrap(ggml_backend_amx_buffer_type()); }
 #endif
 
-// For pyllama/core/kernels.py.
+// For pyllama/core/native/kernels.py.
 extern "C" {
 GGML_BACKEND_API const char *pyllama_kernels_available(int index) { return pyllama::kSets[index] ? pyllama::kSets[index]->name : nullptr; }
 GGML_BACKEND_API const char *pyllama_kernels_chosen() { return pyllama::chosen_set() ? pyllama::chosen_set()->name : nullptr; }

@@ -45,7 +45,12 @@ inline Ints merged(Ints a, Ints b) { return _mm512_or_si512(a, b); }
 inline Ints left(Ints x, int bits) { return _mm512_slli_epi32(x, bits); }
 inline Ints right(Ints x, int bits) { return _mm512_srli_epi32(x, bits); }
 inline Ints right_signed(Ints x, int bits) { return _mm512_srai_epi32(x, bits); }
-inline int32_t sum_of(Ints x) { return _mm512_reduce_add_epi32(x); }
+inline int32_t sum_of(Ints x) {  // GCC's own reduction ends in a signed sum, which must not wrap
+    const __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(x), _mm512_extracti64x4_epi64(x, 1));
+    __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4E));
+    return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xB1)));
+}
 inline int32_t max_of(Ints x) { return _mm512_reduce_max_epi32(x); }
 inline Ints lookup(const int8_t *table, Ints x) {
     return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i *>(table))), x);
@@ -92,21 +97,13 @@ inline void read32(Rows rows, size_t at, Ints *words) {
     transpose(first, words), transpose(second, words + 4);
 }
 
-template <class Take>
-inline void read_halves(Rows rows, size_t at, Take take) {
-    Ints words[8];
-    Floats low, high;
-    read32(rows, at, words);
-    unrolled<8>([&](auto i) { widen_halves(words[i], low, high), take(low), take(high); });
-}
-
 // The instruction takes unsigned codes, so signed ones are raised by 128.
 template <bool IsSigned>
 struct Dot {
     static constexpr int kByteGroup = 32;
 
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
-    static int32_t start(Ints inputs, int zero) { return -(IsSigned ? 128 : zero) * sum_of(inputs); }
+    static int32_t start(Ints inputs, int zero) { return wrapped_product(IsSigned ? -128 : -zero, sum_of(inputs)); }
     static Ints ready(Ints codes) { return IsSigned ? _mm512_xor_si512(codes, _mm512_set1_epi8(-128)) : codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm512_dpbusd_epi32(sum, codes, inputs); }
     static Floats finish(Ints sum) { return to_floats(sum); }
@@ -120,3 +117,5 @@ inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) {  // GCC woul
 
 }  // namespace
 }  // namespace pyllama
+
+#include "halves.h"

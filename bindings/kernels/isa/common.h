@@ -40,6 +40,9 @@ inline T read_as(const void *bytes) {
     return value;
 }
 
+// The codes of a NaN are anything, and its result is lost whatever this gives.
+inline int32_t wrapped_product(int32_t a, int32_t b) { return int32_t(uint32_t(a) * uint32_t(b)); }
+
 // The start of a row of a matrix, for each lane. They are too many for the registers, and but for
 // `volatile` a compiler would keep them in vector ones.
 using Rows = const char *const volatile *;

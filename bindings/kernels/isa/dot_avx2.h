@@ -39,7 +39,7 @@ struct Dot<true> {
         const Floats pairs = add(inputs, _mm256_permute_ps(inputs, 0xb1));
         return max(Dot<false>::extents(inputs), Dot<false>::extents(pairs));
     }
-    static int32_t start(Ints inputs, int) { return -128 * sum_of(inputs); }
+    static int32_t start(Ints inputs, int) { return wrapped_product(-128, sum_of(inputs)); }
     static Ints ready(Ints codes) { return _mm256_xor_si256(codes, _mm256_set1_epi8(-128)); }
     static Ints step(Ints sum, Ints codes, Ints inputs) {
         sum = add(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, inputs), _mm256_set1_epi16(1)));

@@ -12,7 +12,7 @@ struct Dot {
     static constexpr int kByteGroup = 32;
 
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
-    static int32_t start(Ints inputs, int zero) { return -(IsSigned ? 128 : zero) * sum_of(inputs); }
+    static int32_t start(Ints inputs, int zero) { return wrapped_product(IsSigned ? -128 : -zero, sum_of(inputs)); }
     static Ints ready(Ints codes) { return IsSigned ? _mm256_xor_si256(codes, _mm256_set1_epi8(-128)) : codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return _mm256_dpbusd_avx_epi32(sum, codes, inputs); }
     static Floats finish(Ints sum) { return to_floats(sum); }

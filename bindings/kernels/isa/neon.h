@@ -70,21 +70,13 @@ inline void read16(Rows rows, size_t at, Ints *words) {
 
 inline void read32(Rows rows, size_t at, Ints *words) { read16(rows, at, words), read16(rows, at + 16, words + 4); }
 
-template <class Take>
-inline void read_halves(Rows rows, size_t at, Take take) {
-    Ints words[8];
-    Floats low, high;
-    read32(rows, at, words);
-    unrolled<8>([&](auto i) { widen_halves(words[i], low, high), take(low), take(high); });
-}
-
 // The instruction takes signed codes, and no unsigned one reaches 128.
 template <bool IsSigned>
 struct Dot {
     static constexpr int kByteGroup = 32;
 
     static Ints extents(Floats inputs) { return masked(as_ints(inputs), INT32_MAX); }
-    static int32_t start(Ints inputs, int zero) { return -zero * sum_of(inputs); }
+    static int32_t start(Ints inputs, int zero) { return wrapped_product(-zero, sum_of(inputs)); }
     static Ints ready(Ints codes) { return codes; }
     static Ints step(Ints sum, Ints codes, Ints inputs) { return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(inputs)); }
     static Floats finish(Ints sum) { return to_floats(sum); }
@@ -95,3 +87,5 @@ inline Ints step_once(Ints sum, Ints codes, const int8_t *inputs) { return Dot<I
 
 }  // namespace
 }  // namespace pyllama
+
+#include "halves.h"

@@ -5,11 +5,11 @@
 #include "llama.h"
 
 // Waits for the CPUs that a context's step needs, and holds them for as long as it lives.
-class Turn {
+class CpuLease {
   public:
-    explicit Turn(const llama_context *context);
-    ~Turn();
-    Turn(const Turn &) = delete;
+    explicit CpuLease(const llama_context *context);
+    ~CpuLease();
+    CpuLease(const CpuLease &) = delete;
 
   private:
     const llama_context *context;

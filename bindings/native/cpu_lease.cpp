@@ -1,4 +1,4 @@
-#include "turns.h"
+#include "cpu_lease.h"
 
 #include <algorithm>
 #include <chrono>
@@ -73,7 +73,7 @@ void leave_seat(Address context) {
 
 }  // namespace
 
-Turn::Turn(const llama_context *context) : context(context) {
+CpuLease::CpuLease(const llama_context *context) : context(context) {
     std::unique_lock lock(table->mutex);
     const auto seat = table->seats.find(context);
     if (seat == table->seats.end()) return;
@@ -91,7 +91,7 @@ Turn::Turn(const llama_context *context) : context(context) {
     }
 }
 
-Turn::~Turn() {
+CpuLease::~CpuLease() {
     if (!taken) return;
     std::lock_guard lock(table->mutex);
     table->busy -= taken;
@@ -100,7 +100,7 @@ Turn::~Turn() {
     table->changed.notify_all();
 }
 
-void bind_turns(py::module_ &module) {
+void bind_cpu_lease(py::module_ &module) {
     module.def("take_seat", take_seat);
     module.def("leave_seat", leave_seat);
     module.def("forget_seats", [] { table = new Table; });
