@@ -27,7 +27,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     add("run", "build, then answer a prompt; other arguments go to `pyllama run`")
     add("test", "build, then run the tests; other arguments go to pytest")
-    add("lint", "run ruff, mypy and import-linter")
+    add("lint", "run ruff, mypy and import-linter, and build the manual")
     add("vendor", "fetch and verify the engine's source")
     add("generate", "rewrite the ABI manifest and the stubs from the headers")
     native = add("native", "compile for this machine, and install into .venv")

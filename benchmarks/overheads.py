@@ -20,7 +20,7 @@ from workloads import DOCUMENT, STORIES, THREADS
 import pyllama as pl
 from pyllama.backends import trials
 from pyllama.capi import _native
-from pyllama.tasks.transcript import Transcript
+from pyllama.llm.transcript import Transcript
 
 
 def story(llm: pl.LLM, run: int, **options: Any) -> float:

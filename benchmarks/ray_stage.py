@@ -17,7 +17,7 @@ from workloads import SENTENCES, THREADS
 import pyllama as pl
 import pyllama.ray as plr
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "ray_stages"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "ray"))
 
 from local_cluster import local_cluster
 
@@ -35,7 +35,7 @@ def in_place(model: Path, threads: int) -> float:
         return sum(len(reply.tokens) for reply in replies) / (time.perf_counter() - start)
 
 
-class Stamped(plr._actors.Completing):
+class Stamped(plr.actors.Completing):
     """Notes when each batch began."""
 
     def __call__(self, batch: pa.Table) -> pa.Table:
@@ -46,7 +46,7 @@ class Stamped(plr._actors.Completing):
 def on_ray(model: Path, threads: int) -> float:
     """From the actor's first sight of a row until this process has the last result."""
     rows = ray.data.from_arrow(pa.table({"prompt": PROMPTS}))
-    with mock.patch.object(plr._actors, "Completing", Stamped):
+    with mock.patch.object(plr.actors, "Completing", Stamped):
         replies = plr.complete(
             rows, model, num_cpus=threads, batch_size=BATCH, settings=SETTINGS, **OPTIONS
         )

@@ -105,7 +105,9 @@ def lint() -> int:
     install()
     environment.install_group("lint")
     checks = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
-    return max(subprocess.call(check, cwd=ROOT) for check in checks)
+    with tempfile.TemporaryDirectory() as site:
+        manual = [sys.executable, "-m", "mkdocs", "build", "--strict", f"--site-dir={site}"]
+        return max(subprocess.call(check, cwd=ROOT) for check in (*checks, manual))
 
 
 def python(*arguments: str, cwd: Path | None = None) -> int:

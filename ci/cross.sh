@@ -41,7 +41,7 @@ done
 
 # Not `python -m pytest`, which would import the checkout's unbuilt package.
 "$target/bin/python" "$site/bin/pyllama" doctor | grep "CPU kernels *neon"
-"$target/bin/python" "$site/bin/pytest" tests/abi tests/kernels/test_{products,attention,delta_net,rows}.py \
-  "tests/kernels/test_same_bits.py::test_in_traffic[dots1]" \
-  tests/core/test_core_context.py::test_interleaved_sequences_each_get_their_own_rows \
-  tests/scheduling/test_sharing.py::test_two_streams_read_in_turn
+"$target/bin/python" "$site/bin/pytest" tests/capi tests/bindings/kernels/test_{products,attention,delta_net,rows}.py \
+  "tests/bindings/kernels/test_same_bits.py::test_in_traffic[dots1]" \
+  tests/core/test_context.py::test_interleaved_sequences_each_get_their_own_rows \
+  tests/runtime/test_sharing.py::test_two_streams_read_in_turn

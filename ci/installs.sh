@@ -45,5 +45,5 @@ for installer in with_uv with_pip; do
 done
 
 env/bin/pip install --quiet pytest pyelftools
-cp -r clone/tests/abi .
-env/bin/pytest --quiet abi
+cp -r clone/tests/capi .
+env/bin/pytest --quiet capi

@@ -39,10 +39,11 @@ lib.llama_sampler_chain_n(chain)
 PYTHON
 grep --no-filename "SUMMARY.*heap-use-after-free" "$reports"/*
 
-# The sanitizer holds on to freed memory, so the tests that watch it grow are left out.
-(($#)) || set -- -k "not (are_flat or no_memory or stay_in_their_file)" \
-  tests/kernels tests/sampling tests/abi/test_{guards,engine_callbacks}.py \
-  tests/core/test_core_{context,lifetime,options,vocab}.py tests/scheduling/test_stopping.py \
+# The sanitizer holds on to freed memory, so the tests that watch it grow are left out. So are
+# the real model and 64 spinning threads, which take minutes a test here and reach no other code.
+(($#)) || set -- -k "not (are_flat or no_memory or stay_in_their_file or smollm2 or (number_of_threads and 64))" \
+  tests/bindings/kernels tests/core/test_sampler.py tests/capi/test_{guards,engine_callbacks}.py \
+  tests/core/test_{context,lifetime,settings,vocab}.py tests/runtime/test_stopping.py \
   tests/chat/test_{constraints,templates,tools}.py
 status=0
 # UBSan writes to stderr whatever it is told, and a capture of that descriptor would die with the test.

@@ -29,8 +29,8 @@ env/bin/pip install --quiet --no-compile "$(echo "$root"/dist/*.whl)[rpc]" pytes
 PYLLAMA_CACHE=$scratch/plugins env/bin/pyllama backend install rpc | grep ready
 
 echo "Its binding matches the C compiler's"
-cp -r "$root/tests/abi" .
-env/bin/pytest --quiet abi
+cp -r "$root/tests/capi" .
+env/bin/pytest --quiet capi
 
 echo "The sdist builds with no network"
 tar --extract --file "$root"/dist/*.tar.gz

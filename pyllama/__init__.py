@@ -6,7 +6,8 @@ and `sources`. `ray` and `server` are public too, and need their extras. Other m
 
 import lazy_loader
 
-from pyllama import _exit, capi  # noqa: F401  capi, so that a broken installation fails at once
+from pyllama import capi  # noqa: F401  so that a broken installation fails at once
+from pyllama._base import exiting  # noqa: F401
 
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of every error that pyllama raises."""
+    """The base of pyllama's errors. An unknown keyword is a `TypeError` that names the nearest one."""
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -10,11 +10,16 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class ModelError(Error):
-    """A model cannot be found, fetched or loaded."""
+    """A model cannot be found, fetched or loaded, its file was overwritten, or its weights give NaN."""
 
 
 class ContextFullError(Error):
-    """The work needs more tokens than there is room for."""
+    """The work needs more tokens than there is room for. The memory is as it was.
+
+    Attributes:
+        needed: The tokens that it needs.
+        available: The room that there is.
+    """
 
     def __init__(self, message: str, needed: int, available: int) -> None:
         super().__init__(message, needed, available)
@@ -34,7 +39,7 @@ class BackendError(Error):
 
 
 class StateError(Error):
-    """A saved state is damaged, or belongs to another model."""
+    """A state or a saved conversation is damaged, is another model's, or cannot be read or written."""
 
 
 class OutputError(Error):
@@ -46,4 +51,4 @@ class ClosedError(Error):
 
 
 class EngineError(Error):
-    """The engine failed in a way that no check foresaw."""
+    """The engine failed in a way that no check foresaw. In a step, that clears a recurrent state."""

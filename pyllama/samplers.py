@@ -1,6 +1,6 @@
 """The stages of a `Sampler`: each of the engine's samplers, under a Python name."""
 
-from pyllama.core.stages import (
+from pyllama.core.sampling.stages import (
     AdaptiveP,
     Dist,
     Dry,

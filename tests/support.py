@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import pyllama as pl
+from pyllama.core.context.executor import Executor
 
 TESTS = Path(__file__).parent
 UPSTREAM = TESTS.parent / "vendor" / "llama.cpp" / "upstream"
@@ -114,3 +115,13 @@ class Gate:
 
     def open(self):
         self._open.set()
+
+
+def replace_steps(monkeypatch, function):
+    """Call it in place of `Executor.run` on an LLM's worker. Reference contexts are left alone."""
+    original = Executor.run
+
+    def run(*given):
+        return (function if threading.current_thread().name == "pyllama" else original)(*given)
+
+    monkeypatch.setattr(Executor, "run", run)

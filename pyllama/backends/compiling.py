@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from pyllama import _child, _machine
-from pyllama._progress import Report
+from pyllama._base import child, machine
+from pyllama._base.progress import Report
 from pyllama.backends import cuda, hardware
 from pyllama.errors import BackendError
 
@@ -74,7 +74,7 @@ def copy_changes(source: Path, target: Path) -> None:
 def _jobs() -> int:
     if (asked := os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", "")).isdecimal() and int(asked):
         return int(asked)
-    return max(min(_machine.busy_cpus(), _machine.free_memory() // _JOB_BYTES), 1)
+    return max(min(machine.busy_cpus(), machine.free_memory() // _JOB_BYTES), 1)
 
 
 def _tool(program: str, backend: str) -> str:
@@ -94,7 +94,7 @@ def _run(command: Sequence[str], folder: Path, log: IO[str], report: Report) -> 
             report(int(step[1]) / int(step[2]))
 
     environment = {"NINJA_STATUS": "[%f/%t] "}
-    return not _child.run(command, on_line=follow, folder=folder, environment=environment).status
+    return not child.run(command, on_line=follow, folder=folder, environment=environment).status
 
 
 def _first_error(log: Path) -> str:

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from pyllama import _child
+from pyllama._base import child
 from pyllama.errors import BackendError
 
 _LIBRARIES = ("cudart", "cublasLt", "cublas")  # each needs the ones before it
@@ -19,14 +19,14 @@ def require_suited_cards() -> None:
     if "CUDAARCHS" in os.environ or not nvcc or not (smi := shutil.which("nvidia-smi")):
         return
     release = re.search(
-        r"release (\d+)", " ".join(_child.run([nvcc, "--version"], seconds=60).lines)
+        r"release (\d+)", " ".join(child.run([nvcc, "--version"], seconds=60).lines)
     )
     toolkit = int(release[1]) if release else 0
     if toolkit not in _OLDEST:
         return
     oldest_driver, oldest_card = _OLDEST[toolkit]
     query = "--query-gpu=name,driver_version,compute_cap"
-    answer = _child.run([smi, query, "--format=csv,noheader"], seconds=60)
+    answer = child.run([smi, query, "--format=csv,noheader"], seconds=60)
     cards = re.findall(r"(?m)^(.+), (\d+)[.\d]*, (\d+\.\d+)$", "\n".join(answer.lines))
     if not cards:
         raise BackendError(

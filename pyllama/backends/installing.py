@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pyllama import _checks
-from pyllama._progress import Progress, Report, reporting
+from pyllama._base import checks
+from pyllama._base.progress import Progress, Report, reporting
 from pyllama.backends import compiling, store
 from pyllama.backends.plugins import NAMES, Backend, Name, examine
 from pyllama.errors import BackendError
@@ -15,7 +15,7 @@ from pyllama.errors import BackendError
 logger = logging.getLogger("pyllama.backends")
 logger.addHandler(logging.NullHandler())
 
-_name = _checks.Choice({name: name for name in NAMES})
+_name = checks.Choice({name: name for name in NAMES})
 
 
 def status() -> list[Backend]:
@@ -24,7 +24,19 @@ def status() -> list[Backend]:
 
 
 def install(name: Name, *, progress: Progress = False) -> Backend:
-    """Compile a backend's plugin, unless a sound one is there. It may need a driver yet."""
+    """Compile a backend's plugin, unless a sound one is there. It may need a driver yet.
+
+    An interrupted build installs nothing, and goes on where it stopped. A second build of the same
+    backend waits for the first. A running program notices the plugin when it next loads a model.
+
+    Args:
+        name: `"cuda"`, `"vulkan"`, `"metal"` or `"rpc"`.
+        progress: True for a bar, or a function of the fraction done.
+
+    Raises:
+        BackendError: It does not compile. A missing package, or a driver or card that is too old, is
+            named before anything is compiled.
+    """
     name = _name("backend", name)
     with reporting(progress, f"Compiling {name}") as report:
         if not _is_sound(name):
@@ -37,7 +49,11 @@ def install(name: Name, *, progress: Progress = False) -> Backend:
 
 
 def remove(name: Name) -> bool:
-    """Whether there was a plugin to remove. A process that has loaded it keeps it."""
+    """Remove a plugin, and tell whether there was one. A process that has loaded it keeps it.
+
+    Raises:
+        BackendError: It was built into the package.
+    """
     name = _name("backend", name)
     if not store.installed(name) and store.bundled(name):
         raise BackendError(f"the {name} backend was built with pyllama: reinstall that without it")

@@ -9,6 +9,7 @@ from typing import Literal
 from pyllama.backends import cuda, store, trials
 
 Name = Literal["cuda", "metal", "vulkan", "rpc"]
+"""The backends that can be installed."""
 # Where two reach the same GPU, the engine takes the one that was loaded first.
 GPU_BACKENDS: tuple[Name, ...] = ("cuda", "metal", "vulkan")
 NAMES: tuple[Name, ...] = (*GPU_BACKENDS, "rpc")
@@ -23,10 +24,18 @@ _NEEDS = {
 
 @dataclass(frozen=True)
 class Backend:
+    """Whether one backend can be used, and if not, why."""
+
     name: Name
+    """Which it is."""
     state: Literal["ready", "missing", "unusable", "broken"]
-    """It is unusable if it finds no driver or device, and broken if it is damaged or crashes."""
+    """`"ready"` once it has passed its trial, and `"missing"` if it is not installed for this engine.
+
+    It is `"unusable"` if it finds no driver, library or device. It is `"broken"` if it is damaged, was
+    built for another engine, or crashed or hung in its trial.
+    """
     path: Path | None = None
+    """The plugin's file, if there is one."""
     reason: str = ""
     """Why it is not ready, and what to do."""
 
@@ -35,7 +44,7 @@ def examine(name: Name, *, afresh: bool = False) -> Backend:
     if not (path := store.find(name)):
         return Backend(name, "missing", None, _why_missing(name))
     try:
-        record = trials.Record(path, *_drivers())
+        record = trials.TrialRecord(path, *_drivers())
     except OSError as error:
         return Backend(name, "broken", path, f"{path} cannot be read: {error.strerror}")
     if record.passed and not afresh:

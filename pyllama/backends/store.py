@@ -1,14 +1,14 @@
 """Where plugins are kept. A file is whole or absent, and its name holds its checksum."""
 
 import hashlib
-import os
 import platform
 import re
 import shutil
 from pathlib import Path
 
-from pyllama import _cache
+from pyllama._base import atomic, folders
 from pyllama.capi import LIBRARY_DIR
+from pyllama.errors import BackendError
 
 KIT = LIBRARY_DIR.with_name("kit")
 STAMP = LIBRARY_DIR.with_name("stamp.txt").read_text(encoding="utf-8")
@@ -18,7 +18,7 @@ _ANY_STAMP = re.compile(rb"llama\.cpp \S+ \w+ \(source \w+\)")
 
 def folder() -> Path:
     """One for each engine and processor family, since machines may share a home folder."""
-    return _cache.folder("backends") / f"{_digest(STAMP.encode())}-{platform.machine().lower()}"
+    return folders.folder("backends") / f"{_digest(STAMP.encode())}-{platform.machine().lower()}"
 
 
 def work_folder(name: str) -> Path:
@@ -58,12 +58,11 @@ def other_engines_have(name: str) -> bool:
 
 
 def publish(name: str, built: Path) -> Path:
-    with built.open("rb+") as file:
-        target = folder() / f"ggml-{name}.{_digest(file.read())}.plugin"
-        os.fsync(file.fileno())
+    target = folder() / f"ggml-{name}.{_digest(built.read_bytes())}.plugin"
     for old in installed(name):
         old.unlink()
-    built.replace(target)
+    with atomic.replacing(target, BackendError) as draft:
+        built.replace(draft)
     shutil.rmtree(work_folder(name), ignore_errors=True)
     return target
 

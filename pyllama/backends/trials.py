@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pyllama import _cache, _child
+from pyllama._base import child, folders
 from pyllama.backends.store import STAMP
 from pyllama.capi import LIBRARY_DIR
 
@@ -21,8 +21,8 @@ def run(
     *,
     seconds: float | None,
     on_line: Callable[[str], object] = lambda line: None,
-) -> _child.Ending:
-    return _child.run(
+) -> child.Exit:
+    return child.run(
         [_PROGRAM, LIBRARY_DIR, *job],
         on_line=on_line,
         environment={"GGML_NO_BACKTRACE": "1", "GGML_BACKEND_PATH": None},
@@ -35,12 +35,12 @@ def identity(file: Path) -> tuple[object, ...]:
     return STAMP, str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class Record:
+class TrialRecord:
     """Remembers that a file passed a trial, for as long as it and the circumstances are the same."""
 
     def __init__(self, file: Path, *circumstances: object) -> None:
         digest = hashlib.sha256(ascii((identity(file), circumstances)).encode()).hexdigest()
-        self._mark = _cache.folder("tried") / digest[:32]
+        self._mark = folders.folder("tried") / digest[:32]
 
     @property
     def passed(self) -> bool:

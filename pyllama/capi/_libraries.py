@@ -34,7 +34,7 @@ def load() -> Path:
             path = folder / "lib" / _FILE_NAME.format(name)
             _require(spec.origin, expected, path, _stamp_of(path, name))
     module = importlib.import_module(_MODULE)
-    _require(spec.origin, module.ffi.string(module.lib._PYLLAMA_STAMP).decode(), path, expected)
+    _require(spec.origin, module.ffi.string(module.lib._PYLLAMA_STAMP).decode(), path, expected)  # noqa: SLF001
     _start(module.lib, folder / "lib")
     return folder
 

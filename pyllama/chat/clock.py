@@ -1,7 +1,6 @@
 """Shows a template a time of the caller's choosing. The engine always reads the system's clock."""
 
 from datetime import datetime
-from typing import Any
 
 _CODES = "aAbBcdHIjmMpSUwWxXyYzZ"
 _COMPOUNDS = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y"}
@@ -20,7 +19,7 @@ def stopped(source: str) -> str:
     return _MACRO + source if "strftime_now" in source else source
 
 
-def variables(now: datetime) -> dict[str, Any]:
+def variables(now: datetime) -> dict[str, object]:
     shown = {f"%{code}": now.strftime(f"%{code}") for code in _CODES}
     unpadded = {f"%-{code}": str(int(shown[f"%{code}"])) for code in "dHIjmMS"}
     codes = {"%%": _PERCENT, **_COMPOUNDS, **shown, **unpadded, "%e": f"{now.day:2}", _PERCENT: "%"}

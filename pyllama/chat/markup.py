@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pyllama.chat.parsing import Parser
-from pyllama.chat.prompt import Encoder, opens_reasoning
+from pyllama.chat.prompt import PromptTokenizer, opens_reasoning
 from pyllama.chat.templates import Template
-from pyllama.core.template import Inputs, Rendering
-from pyllama.core.vocab import Vocab
+from pyllama.core.text.template import Inputs, Rendering
+from pyllama.core.text.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
 from pyllama.runtime.channel import Piece
-from pyllama.runtime.reasoning import Frame
+from pyllama.runtime.constraints.reasoning import Frame
 
 _REASONING, _ANSWER, _NAME = "reasoning_2468", "answer_2468", "name_2468"
 _BLANKS = ("\n", "\n\n", " ")
@@ -25,7 +25,7 @@ class Markup:
     def __init__(
         self,
         template: Template,
-        encoder: Encoder,
+        tokenizer: PromptTokenizer,
         vocab: Vocab,
         inputs: Inputs,
         syntax: Rendering,
@@ -33,7 +33,7 @@ class Markup:
     ) -> None:
         """`last_thought` is written before the end of reasoning that has used up its budget."""
         self._template = template
-        self._encoder = encoder
+        self._tokenizer = tokenizer
         self._vocab = vocab
         self._inputs = inputs
         self._syntax = syntax
@@ -47,18 +47,18 @@ class Markup:
         opening, bridge, direct = ("", "", "") if self._inputs.continues else self._surroundings()
         if not to_answer:
             bridge, direct = bridge.removesuffix(direct), ""
-        encode = self._encoder.markup
+        encode = self._tokenizer.markup
         return Frame(
             start=self._start.encode(),
             ends=[end.encode() for end in self._ends],
             is_open=self._is_open,
             opening=encode("" if self._is_open else opening.rstrip()),
-            closing=self._encoder.spell(self._last_thought) + encode(self._ends[0])
+            closing=self._tokenizer.spell(self._last_thought) + encode(self._ends[0])
             if self._ends
             else [],
             bridge=encode(bridge if bridge.strip() else ""),
             direct=encode(direct if direct.strip() else ""),
-            blanks=_blanks(self._encoder),
+            blanks=_blanks(self._tokenizer),
         )
 
     def call_opening(self) -> list[int]:
@@ -84,7 +84,7 @@ class Markup:
         for length in range(min(len(before), _LONGEST_OPENING) + 1 if found else 0):
             opening = before[len(before) - length :]
             if self._starts_a_call(closing + opening + name + after):
-                return self._committing(self._encoder.markup(opening))
+                return self._committing(self._tokenizer.markup(opening))
         return []
 
     def _committing(self, opening: list[int]) -> list[int]:
@@ -99,7 +99,7 @@ class Markup:
 
     def _starts_a_call(self, text: str) -> bool:
         parser = Parser(self._syntax, continues=False)
-        for token in self._encoder.markup(text):
+        for token in self._tokenizer.markup(text):
             data = self._vocab.piece(token, special=True)
             parser.feed(Piece(data, [token], (), len(data)))
             delta = parser.advance()
@@ -136,20 +136,22 @@ class Markup:
         return text[len(os.path.commonprefix([self._begun, text])) :]
 
 
-def frame_between(tags: Sequence[str], prompt: str, encoder: Encoder, last_thought: str) -> Frame:
+def frame_between(
+    tags: Sequence[str], prompt: str, tokenizer: PromptTokenizer, last_thought: str
+) -> Frame:
     """For a prompt that no template wrote."""
     start, end = tags
     return Frame(
         start=start.encode(),
         ends=[end.encode()],
         is_open=prompt.rfind(start) > prompt.rfind(end),
-        opening=encoder.markup(start),
-        closing=encoder.spell(last_thought) + encoder.markup(end),
+        opening=tokenizer.markup(start),
+        closing=tokenizer.spell(last_thought) + tokenizer.markup(end),
         bridge=[],
         direct=[],
-        blanks=_blanks(encoder),
+        blanks=_blanks(tokenizer),
     )
 
 
-def _blanks(encoder: Encoder) -> list[int]:
-    return [tokens[0] for tokens in map(encoder.markup, _BLANKS) if len(tokens) == 1]
+def _blanks(tokenizer: PromptTokenizer) -> list[int]:
+    return [tokens[0] for tokens in map(tokenizer.markup, _BLANKS) if len(tokens) == 1]

@@ -6,8 +6,10 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pyllama import _checks
-from pyllama.core.media import Audio, Image, Media
+from pyllama._base import checks
+from pyllama.core.media.audio import Audio, to_wav
+from pyllama.core.media.image import Image, to_png
+from pyllama.core.media.media import Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
@@ -35,7 +37,7 @@ def from_part(name: str, part: Mapping[str, Any]) -> Inline:
         )
     field, inner = "url" if kind == "image_url" else "data", part.get(kind)
     label = f"{name}.{kind}.{field}"
-    text = _checks.text(label, inner.get(field) if isinstance(inner, Mapping) else inner)
+    text = checks.text(label, inner.get(field) if isinstance(inner, Mapping) else inner)
     prefix = _DATA_URL.match(text)
     if kind == "image_url" and not prefix:
         raise UnsupportedError(f"{label} must be a base64 data: URL, since pyllama fetches none")
@@ -45,13 +47,13 @@ def from_part(name: str, part: Mapping[str, Any]) -> Inline:
 def to_part(media: Any) -> dict[str, Any]:
     """Without loss, so that it is the same media when it is read again."""
     if isinstance(media, Image):
-        url = f"data:image/png;base64,{base64.b64encode(media._to_png()).decode()}"
+        url = f"data:image/png;base64,{base64.b64encode(to_png(media)).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
-    data = base64.b64encode(media._to_wav()).decode()
+    data = base64.b64encode(to_wav(media)).decode()
     return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
 
-class Places:
+class Placeholders:
     """A template is shown a random word for each, which no user's text can have guessed."""
 
     def __init__(self, messages: Sequence[Mapping[str, Any]]) -> None:

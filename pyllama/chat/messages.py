@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from pyllama import _checks
+from pyllama._base import checks
 from pyllama.chat.media_parts import Inline, from_part
-from pyllama.core.media import Image, Media
+from pyllama.core.media.image import Image
+from pyllama.core.media.media import Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
-Message = dict[str, Any]
+Json = dict[str, Any]
+Message = Json
 Messages = str | Sequence[Mapping[str, Any]] | Sequence[object]
 """What the user says, as a str or a list of parts; or a list of message dicts."""
 
@@ -75,7 +77,7 @@ def _size(media: Any) -> int:
 def copied(messages: Messages) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": _text("the message", messages)}]
-    given = _checks.items("messages", messages, "a str or a list of message dicts")
+    given = checks.items("messages", messages, "a str or a list of message dicts")
     if not given:
         raise InvalidArgumentError("messages is empty")
     if all(isinstance(item, str | Media) for item in given):
@@ -104,9 +106,9 @@ class _JsonText(str):
 
 def _message(name: str, message: Any) -> Message:
     if not isinstance(message, Mapping):
-        raise _checks.invalid(name, "a dict with a role and content", message)
+        raise checks.invalid(name, "a dict with a role and content", message)
     stated = {key: value for key, value in message.items() if value not in (None, "", [], {})}
-    role = _checks.text(f"{name}.role", message.get("role")).lower()
+    role = checks.text(f"{name}.role", message.get("role")).lower()
     if role not in ROLES:
         raise UnsupportedError(f"{name}.role is {role!r}, and the roles are {', '.join(ROLES)}")
     for key in (key for key in stated if key not in _FIELDS):
@@ -129,7 +131,7 @@ def _message(name: str, message: Any) -> Message:
     if message.get("tool_calls"):
         if role != "assistant":
             raise InvalidArgumentError(f"{name}.tool_calls needs the role 'assistant'")
-        calls = _checks.items(f"{name}.tool_calls", message["tool_calls"])
+        calls = checks.items(f"{name}.tool_calls", message["tool_calls"])
         result["tool_calls"] = [_call(f"{name}.tool_calls[{i}]", c) for i, c in enumerate(calls)]
     return result
 
@@ -137,29 +139,29 @@ def _message(name: str, message: Any) -> Message:
 def _call(name: str, call: Any) -> Message:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or call.get("type", "function") != "function":
-        raise _checks.invalid(name, "a dict whose 'function' has a name and arguments", call)
+        raise checks.invalid(name, "a dict whose 'function' has a name and arguments", call)
     result: Message = {
         "type": "function",
         "function": {
-            "name": _checks.text(f"{name}.function.name", function.get("name")),
+            "name": checks.text(f"{name}.function.name", function.get("name")),
             "arguments": _arguments(f"{name}.function.arguments", function.get("arguments") or {}),
         },
     }
     if call.get("id") is not None:
-        result["id"] = _checks.text(f"{name}.id", call["id"])
+        result["id"] = checks.text(f"{name}.id", call["id"])
     return result
 
 
 def _arguments(name: str, arguments: Any) -> str:
     if isinstance(arguments, Mapping):
-        return _JsonText(json.dumps(_checks.json_data(name, arguments), ensure_ascii=False))
+        return _JsonText(json.dumps(checks.json_data(name, arguments), ensure_ascii=False))
     if not isinstance(arguments, str):
-        raise _checks.invalid(name, "a JSON object", arguments)
+        raise checks.invalid(name, "a JSON object", arguments)
     with suppress(ValueError, RecursionError):
         if isinstance(data := json.loads(arguments), dict):
             spelled = json.dumps(data, ensure_ascii=False)
             whole = _HALF_CHARACTER.sub("\ufffd", spelled)  # as JavaScript leaves of an emoji
-            _checks.json_data(name, json.loads(whole))
+            checks.json_data(name, json.loads(whole))
             return _JsonText(arguments if whole == spelled else whole)
     # A model wrote it, and was cut short or mistaken. Templates take only an object.
     return _arguments(name, {"arguments": arguments})
@@ -168,7 +170,7 @@ def _arguments(name: str, arguments: Any) -> str:
 def _content(name: str, content: Any) -> Any:
     if isinstance(content, str):
         return _text(name, content)
-    parts = _checks.items(name, content, "a str or a list of parts")
+    parts = checks.items(name, content, "a str or a list of parts")
     return [_part(f"{name}[{index}]", part) for index, part in enumerate(parts)]
 
 
@@ -178,12 +180,12 @@ def _part(name: str, part: Any) -> Message | Media | Inline:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
     if not isinstance(part, Mapping) or "type" not in part:
-        raise _checks.invalid(name, "a str, an Image, an Audio or a dict with a type", part)
+        raise checks.invalid(name, "a str, an Image, an Audio or a dict with a type", part)
     if part["type"] != "text":
         return from_part(name, part)
     return {"type": "text", "text": _text(f"{name}.text", part.get("text"))}
 
 
 def _text(name: str, text: Any) -> str:
-    _checks.utf8(name, text)
+    checks.utf8(name, text)
     return text  # type: ignore[no-any-return]  # as it is, since it may be Raw

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pyllama.core.template import Rendering
+from pyllama.core.text.template import Rendering
 from pyllama.errors import EngineError
 from pyllama.runtime.channel import Piece
 
@@ -25,9 +25,13 @@ class ToolCallDelta:
     """More of the call at `index`. The first delta has its id and name."""
 
     index: int
+    """The call's place among the reply's."""
     id: str | None
+    """None after the first delta."""
     name: str | None
+    """None after the first delta."""
     arguments: str
+    """More of their JSON text."""
 
 
 class Call(NamedTuple):

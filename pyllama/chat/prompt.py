@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
-from pyllama import _checks
+from pyllama._base import checks
 from pyllama.chat.markers import Markers
-from pyllama.core.media import Media
-from pyllama.core.projector import Span
-from pyllama.core.template import Rendering
-from pyllama.core.vocab import Vocab
+from pyllama.core.media.media import Media
+from pyllama.core.media.projector import Span
+from pyllama.core.text.template import Rendering
+from pyllama.core.text.vocab import Vocab
 from pyllama.errors import ContextFullError, InvalidArgumentError
 
 # No vocabulary comes near this on average, so a longer text is refused without tokenizing it.
@@ -17,7 +18,14 @@ _MAX_CHARACTERS_PER_TOKEN = 128
 
 
 class Raw(str):
-    """Text in which the spelling of a control token means that token."""
+    """Text that you trust: in it, the spelling of a control token means that token.
+
+    Example:
+        ```python
+        assert model.vocab.eos in llm.tokenize(pl.Raw("<|im_end|>")).tokens
+        assert model.vocab.eos not in llm.tokenize("<|im_end|>").tokens
+        ```
+    """
 
     __slots__ = ()
 
@@ -29,30 +37,44 @@ class ReplyFormat:
     opening: str
     """The end of the prompt, with which the assistant's turn begins."""
     reasoning_start: str
+    """What opens reasoning."""
     reasoning_ends: list[str]
+    """What may close it."""
     reasoning_is_open: bool
+    """Whether the prompt has already opened it."""
     markers: list[str]
+    """The markup that the reply may hold."""
     stops: list[str]
+    """Strings that end the reply, beside the end tokens."""
     grammar: str
     """GBNF for tool calls."""
     grammar_triggers: list[int | str]
     """The token ids and ECMAScript patterns that the grammar waits for, if it is lazy."""
 
 
+class Projected(NamedTuple):
+    spans: Sequence[Span] = ()
+    projector: object = None
+
+
 @dataclass(frozen=True)
 class Prompt:
-    """Rendered messages. `tokens` is what the model reads: media have negative ones."""
+    """What a model reads, from `LLM.render` or `LLM.tokenize`.
+
+    `complete` takes one, and parses nothing of the reply. One with media works only on its own `LLM`.
+    """
 
     text: str
+    """The prompt as text."""
     tokens: list[int]
-    _spans: Sequence[Span] = field(default=(), repr=False, compare=False)
-    _projector: object = field(default=None, repr=False, compare=False)
+    """Those that stand for media are negative."""
+    _projected: Projected = field(default=Projected(), repr=False, compare=False)
     _syntax: Rendering | None = field(default=None, repr=False, compare=False)
 
     @property
     def media(self) -> list[range]:
         """Where the embeddings of each image, tile or stretch of audio stand among the tokens."""
-        return [range(span.start, span.stop) for span in self._spans]
+        return [range(span.start, span.stop) for span in self._projected.spans]
 
     @property
     def reply_format(self) -> ReplyFormat | None:
@@ -77,12 +99,16 @@ class Prompt:
 PromptLike = str | Prompt | Iterable[int] | Sequence[str | Media]
 
 
+def projected(prompt: Prompt) -> Projected:
+    return prompt._projected  # noqa: SLF001
+
+
 def opens_reasoning(syntax: Rendering) -> bool:
     begun, start, ends = syntax.generation_prompt, syntax.reasoning_start, syntax.reasoning_ends
     return bool(start and ends) and all(begun.rfind(start) > begun.rfind(end) for end in ends)
 
 
-class Encoder:
+class PromptTokenizer:
     def __init__(self, vocab: Vocab, n_ctx: int, template_text: str) -> None:
         """A user-defined token counts as a marker if it is spelled in `template_text`."""
         self._vocab = vocab
@@ -150,7 +176,7 @@ class Encoder:
 
     def _text(self, text: str, name: str, *, continues: bool) -> list[int]:
         self.require_plausible(len(text))
-        _checks.utf8(name, text)
+        checks.utf8(name, text)
         raw = isinstance(text, Raw)
         return self.pieces(
             [text] if raw else self.markers.split(text), special=raw, continues=continues
@@ -158,12 +184,12 @@ class Encoder:
 
     def _ids(self, prompt: Prompt | Iterable[object], name: str) -> list[int]:
         ids = prompt.tokens if isinstance(prompt, Prompt) else prompt
-        return _checks.token_ids(name, ids, len(self._vocab), "a str, a Prompt or token ids")
+        return checks.token_ids(name, ids, len(self._vocab), "a str, a Prompt or token ids")
 
     def with_media(self, prompt: Prompt) -> list[int]:
         """Its tokens, checked, since a user may have edited them."""
         plain = list(prompt.tokens)
-        for span in prompt._spans:
+        for span in projected(prompt).spans:
             inside = plain[span.start : span.stop]
             if len(inside) < len(span.rows) or any(token >= 0 for token in inside):
                 raise InvalidArgumentError("this Prompt's tokens no longer match its media")

@@ -8,18 +8,20 @@ from typing import Any
 
 from pyllama.chat.messages import Message
 
-Step = Callable[[list[Message]], list[Message]]
+Reshaping = Callable[[list[Message]], list[Message]]
 _INSTRUCTING = ("system", "developer")
 _ID_LENGTH = 9  # Mistral's templates accept nothing else
 
 
-def reshaped(messages: list[Message], steps: Sequence[Step]) -> list[Message]:
+def reshaped(messages: list[Message], steps: Sequence[Reshaping]) -> list[Message]:
     for step in steps:
         messages = step(messages)
     return messages
 
 
-def fewest_steps(messages: list[Message], is_shown: Callable[[list[Message]], bool]) -> list[Step]:
+def fewest_steps(
+    messages: list[Message], is_shown: Callable[[list[Message]], bool]
+) -> list[Reshaping]:
     """Takes every step, and then undoes each that is not needed, the most drastic first."""
     steps, best = list(_STEPS), reshaped(messages, _STEPS)
     for step in reversed(_STEPS):
@@ -139,7 +141,7 @@ def _empty_turns_between(messages: list[Message]) -> list[Message]:
 
 
 # From the least surprising to the most. Together they give a history that every template takes.
-_STEPS: tuple[Step, ...] = (
+_STEPS: tuple[Reshaping, ...] = (
     _parts_joined,
     _results_labelled,
     _nested_arguments_spelled,

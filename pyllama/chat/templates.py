@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from pyllama import _checks
+from pyllama._base import checks
 from pyllama.chat import call_syntax, clock
 from pyllama.chat.messages import Message
 from pyllama.chat.outline import Outline
 from pyllama.chat.prompt import Raw
-from pyllama.chat.reshaping import Step, as_parts, fewest_steps, reshaped
-from pyllama.chat.schema_forms import rewritten, with_types_hidden
+from pyllama.chat.reshaping import Reshaping, as_parts, fewest_steps, reshaped
+from pyllama.chat.schemas.forms import rewritten, with_types_hidden
 from pyllama.chat.tools import with_parameters
-from pyllama.core.template import CompiledTemplate, Inputs, Rendering, built_in_names
-from pyllama.core.vocab import Vocab
+from pyllama.core.text.template import CompiledTemplate, Inputs, Rendering, built_in_names
+from pyllama.core.text.vocab import Vocab
 from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
 
 TemplateLike = str | os.PathLike[str]
@@ -71,31 +71,37 @@ _SHAPES_KEPT = 64
 
 @dataclass(frozen=True)
 class TemplateInfo:
-    """What a chat template can do."""
+    """What a chat template can do. It is `LLM.template_info`."""
 
     source: str = field(repr=False)
+    """Its Jinja text, or its built-in name."""
     is_jinja: bool
+    """False for the built-in names other than `"chatml"`, which have no tools."""
     system_role: bool
     """Without one, a system message is merged into the next."""
     tools: bool
+    """Whether it has tools of its own. If not, they are described in the system message."""
     tool_calls: bool
+    """Whether it shows their calls."""
     parallel_tool_calls: bool
+    """Whether one message can hold several."""
     reasoning: bool
+    """Whether it marks reasoning."""
 
 
 def source_of(template: TemplateLike) -> str:
     """Jinja text or a built-in name, from either of those or a file."""
     if isinstance(template, str) and not names_a_file(template):
         is_name = template.lower() in built_in_names()
-        return template.lower() if is_name else _sized(_checks.utf8("template", template))
-    path = _checks.path("template", template)
+        return template.lower() if is_name else _sized(checks.utf8("template", template))
+    path = checks.path("template", template)
     try:
         if path.is_file():
             with path.open("rb") as file:
                 return _sized(file.read(MAX_TEMPLATE_BYTES + 1))
     except (OSError, UnicodeDecodeError) as error:
         raise InvalidArgumentError(f"cannot read the template {path} as UTF-8: {error}") from None
-    raise _checks.invalid(
+    raise checks.invalid(
         "template", f"Jinja text, a file, or one of {', '.join(built_in_names())}", template
     )
 
@@ -104,10 +110,10 @@ def names_a_file(template: str) -> bool:
     return not ("{{" in template or "{%" in template or template.lower() in built_in_names())
 
 
-def require_no_file(options: Mapping[str, Any]) -> None:
+def require_no_file(options: Mapping[str, object]) -> None:
     """For options that come from data, which may be a stranger's."""
     if isinstance(template := options.get("template"), str) and names_a_file(template):
-        raise _checks.invalid(
+        raise checks.invalid(
             "template", "Jinja text or a built-in name here, and no file", template
         )
 
@@ -131,7 +137,7 @@ class Template:
         self._vocab = vocab
         self.source = source if isinstance(source, str) else ""
         self._instruction = instruction
-        self._steps: dict[str, list[Step]] = {}  # replaced whole, since threads share it
+        self._steps: dict[str, list[Reshaping]] = {}  # replaced whole, since threads share it
 
     @cached_property
     def compiled(self) -> CompiledTemplate:
@@ -180,9 +186,8 @@ class Template:
         if inputs.now:
             compiled = self._with_clock
             inputs = inputs._replace(variables={**clock.variables(inputs.now), **inputs.variables})
-        if (
-            not inputs.opens_reply
-        ):  # a reply that is continued is rendered apart, and can be cut off
+        if not inputs.opens_reply:
+            # A reply that is continued is rendered apart, and can be cut off.
             variables = {**inputs.variables, "add_generation_prompt": False}  # unset may mean True
             inputs = inputs._replace(continues=True, variables=variables)
             if compiled.is_jinja:
@@ -214,7 +219,7 @@ class Template:
         content = [*as_parts(first["content"]), *parts]
         return inputs._replace(messages=[{**first, "content": content}, *rest])
 
-    def steps_for(self, inputs: Inputs) -> list[Step]:
+    def steps_for(self, inputs: Inputs) -> list[Reshaping]:
         """How to reshape the history: many templates refuse, or pass over, what they do not know."""
         outline = Outline([dict(message) for message in inputs.messages])
         tools = [_TOOL] if inputs.tools else []
@@ -231,7 +236,7 @@ class Template:
         """Some of its output: it may build a marker, from a role for instance, and never spell it."""
         return [self._try(inputs) for inputs in _SAMPLES] if self.source else []
 
-    def _find_steps(self, shape: Inputs, outline: Outline) -> list[Step]:
+    def _find_steps(self, shape: Inputs, outline: Outline) -> list[Reshaping]:
         def rendered(messages: list[Message]) -> str | None:
             with contextlib.suppress(InvalidArgumentError):
                 return "".join(

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pyllama import _checks
+from pyllama._base import checks
 from pyllama.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from pyllama.chat.schemas import Schema
+    from pyllama.chat.schemas.schema import Schema
 
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 """A function, a pydantic model or dataclass, or an OpenAI tool dict."""
@@ -53,7 +53,7 @@ def tools_of(sources: Iterable[ToolLike | Tool]) -> dict[str, Tool]:
     for index, source in enumerate(sources):
         tool = source if isinstance(source, Tool) else _tool(f"tools[{index}]", source)
         if not _NAME.fullmatch(tool.name):
-            raise _checks.invalid(
+            raise checks.invalid(
                 f"the name of tools[{index}]", "letters, digits and _.:-", tool.name
             )
         if tools.setdefault(tool.name, tool) is not tool:
@@ -72,31 +72,31 @@ def with_parameters(
 
 
 def tool_list(name: str, value: Any) -> list[Any]:
-    tools = _checks.items(name, value, "a list of functions, models or dicts")
+    tools = checks.items(name, value, "a list of functions, models or dicts")
     if len(tools) > MAX_TOOLS:
         raise InvalidArgumentError(f"there are {len(tools)} {name}, and the limit is {MAX_TOOLS}")
     return tools
 
 
 def _tool(label: str, source: Any) -> Tool:
-    from pyllama.chat import schemas  # slow to import
+    from pyllama.chat.schemas.schema import schema_of  # slow to import
 
     if isinstance(source, Mapping):
         function = source.get("function", source)
         if not isinstance(function, Mapping) or source.get("type", "function") != "function":
-            raise _checks.invalid(label, "a tool of type 'function'", source)
+            raise checks.invalid(label, "a tool of type 'function'", source)
         parameters = function.get("parameters") or {}
-        _checks.instance(f"{label}.parameters", parameters, Mapping, "a JSON Schema")  # type: ignore[type-abstract]
+        checks.instance(f"{label}.parameters", parameters, Mapping, "a JSON Schema")  # type: ignore[type-abstract]
         return Tool(
-            _checks.text(f"{label}.name", function.get("name")),
-            _checks.text(f"{label}.description", function.get("description") or ""),
-            schemas.schema_of(f"{label}.parameters", parameters),
+            checks.text(f"{label}.name", function.get("name")),
+            checks.text(f"{label}.description", function.get("description") or ""),
+            schema_of(f"{label}.parameters", parameters),
         )
     if isinstance(source, type):
-        schema = schemas.schema_of(label, source)
+        schema = schema_of(label, source)
         return Tool(source.__name__, schema.top.get("description", ""), schema)
     if not callable(source):
-        raise _checks.invalid(label, "a function, a pydantic model or an OpenAI tool dict", source)
+        raise checks.invalid(label, "a function, a pydantic model or an OpenAI tool dict", source)
     return _from_function(label, source)
 
 
@@ -104,7 +104,8 @@ def _from_function(label: str, function: Callable[..., Any]) -> Tool:
     import docstring_parser
     import pydantic
 
-    from pyllama.chat import schemas, type_schemas
+    from pyllama.chat.schemas import from_types
+    from pyllama.chat.schemas.schema import from_type
 
     named = function.func if isinstance(function, functools.partial) else function
     try:
@@ -125,13 +126,11 @@ def _from_function(label: str, function: Callable[..., Any]) -> Tool:
     for parameter in (p for p in parameters if p.name not in preset):
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise InvalidArgumentError(f"{label} takes {parameter}: a tool's parameters need names")
-        hint = type_schemas.portable(hints.get(parameter.name, Any), {})
+        hint = from_types.portable(hints.get(parameter.name, Any), {})
         if description := described.get(parameter.name):
             hint = typing.Annotated[hint, pydantic.Field(description=description)]
         keywords.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=hint))
         collect.__annotations__[parameter.name] = hint
     collect.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
     name = getattr(named, "__name__", type(named).__name__)
-    return Tool(
-        name, (docstring.description or "").strip(), schemas.from_type(label, collect), function
-    )
+    return Tool(name, (docstring.description or "").strip(), from_type(label, collect), function)

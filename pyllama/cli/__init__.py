@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 import pyllama as pl
-from pyllama.cli import (
+from pyllama.cli import keywords, terminal
+from pyllama.cli.subcommands import (
     backends,
     batch,
     bench,
@@ -18,10 +19,8 @@ from pyllama.cli import (
     encoders,
     files,
     inspect,
-    keywords,
     run,
     serve,
-    terminal,
     tokenize,
 )
 from pyllama.errors import Error
@@ -71,7 +70,11 @@ class _Commands(click.Group):
 )
 @click.version_option(pl.__version__, message="%(prog)s %(version)s")
 def commands() -> None:
-    """Run language models locally."""
+    """Run language models locally.
+
+    The exit status is 0 on success or a closed pipe, 1 on an error, 2 on a wrong flag or argument, and
+    130 on Ctrl-C. Without -m, run, chat, batch, tokenize, bench and serve use a tiny model.
+    """
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

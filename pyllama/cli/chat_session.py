@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 import pyllama as pl
-from pyllama import _checks
-from pyllama.cli import replies, terminal
+from pyllama._base import checks
+from pyllama.cli import replies, terminal, text_files
 from pyllama.cli.options import Keywords
+from pyllama.cli.reply_json import reply_json
+from pyllama.cli.versions import Version
 from pyllama.errors import InvalidArgumentError
-from pyllama.tasks import text_files
-from pyllama.tasks.reply_json import reply_json
-from pyllama.tasks.versions import Version
 
 # A path or a comment at the start of a message is no command.
 _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
@@ -50,7 +49,7 @@ class Session:
         command.act(self, *([] if file is None else [_unquoted(file)]))
 
     def load(self, file: str) -> None:
-        version = Version.of(path := _checks.path("the file", file))
+        version = Version.of(path := checks.path("the file", file))
         self._talk = self._llm.load_conversation(path, overflow="drop_oldest", **self._options)
         self._versions, self._attached = {version} if version else set(), []
         messages = self._talk.messages
@@ -72,29 +71,29 @@ class Session:
                 f"To fit --n-ctx, the model no longer sees the oldest {dropped} messages."
             )
 
-    def _save(self, file: str) -> None:
-        if (found := Version.of(_checks.path("the file", file))) and found not in self._versions:
+    def save(self, file: str) -> None:
+        if (found := Version.of(checks.path("the file", file))) and found not in self._versions:
             is_known = found.path in {version.path for version in self._versions}
             state = "has been changed by another program" if is_known else "exists"
             raise InvalidArgumentError(f"{file} {state}: /save! replaces it")
-        self._replace(file)
+        self.replace(file)
 
-    def _replace(self, file: str) -> None:
-        self._talk.save(path := _checks.path("the file", file))
+    def replace(self, file: str) -> None:
+        self._talk.save(path := checks.path("the file", file))
         self._versions |= {version} if (version := Version.of(path)) else set()
         terminal.aside(f"Saved {len(self._talk.messages)} messages to {file}.")
 
-    def _attach_image(self, file: str) -> None:
+    def attach_image(self, file: str) -> None:
         self._attach(pl.Image(file))
 
-    def _attach_audio(self, file: str) -> None:
+    def attach_audio(self, file: str) -> None:
         self._attach(pl.Audio(file))
 
     def _attach(self, media: pl.Image | pl.Audio) -> None:
         self._attached.append(media)
         terminal.aside("It goes with your next message.")
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._start_anew()
         terminal.aside("This is a new conversation.")
 
@@ -102,12 +101,12 @@ class Session:
         self._talk = self._llm.conversation(self._system, overflow="drop_oldest", **self._options)
         self._versions, self._attached = set(), []
 
-    def _help(self) -> None:
+    def help(self) -> None:
         for name, command in COMMANDS.items():
             terminal.note(f"{command.usage(name):<13}{command.help}")
         terminal.note("Alt-Enter    Start a new line.\nCtrl-C       Stop the reply.")
 
-    def _exit(self) -> None:
+    def exit(self) -> None:
         self.is_over = True
 
 
@@ -121,15 +120,15 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "/save": Command(Session._save, True, "Save the conversation."),
-    "/save!": Command(Session._replace, True, "Save it over another file."),
+    "/save": Command(Session.save, True, "Save the conversation."),
+    "/save!": Command(Session.replace, True, "Save it over another file."),
     "/load": Command(Session.load, True, "Carry on a saved one."),
-    "/clear": Command(Session._clear, False, "Start a new one."),
-    "/image": Command(Session._attach_image, True, "Attach a picture to the next message."),
-    "/audio": Command(Session._attach_audio, True, "Attach a sound."),
-    "/help": Command(Session._help, False, "Show this list."),
-    "/exit": Command(Session._exit, False, "Leave, as Ctrl-D does."),
-    "/quit": Command(Session._exit, False, "The same."),
+    "/clear": Command(Session.clear, False, "Start a new one."),
+    "/image": Command(Session.attach_image, True, "Attach a picture to the next message."),
+    "/audio": Command(Session.attach_audio, True, "Attach a sound."),
+    "/help": Command(Session.help, False, "Show this list."),
+    "/exit": Command(Session.exit, False, "Leave, as Ctrl-D does."),
+    "/quit": Command(Session.exit, False, "The same."),
 }
 
 

@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 
 import click
 
-from pyllama.cli import terminal
+from pyllama.cli import terminal, text_files
 from pyllama.cli.options import Command
-from pyllama.tasks import text_files
-from pyllama.tasks.text_files import Line
+from pyllama.cli.text_files import Line
 
 FILE = click.File("rb")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -13,7 +13,7 @@ Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 Keywords = dict[str, Any]
 
-SOURCE_HELP = "A GGUF file, a checkpoint folder or org/repo[:QUANT]."
+SOURCE_HELP = "A GGUF file, a safetensors folder or org/repo[:QUANT]."
 
 
 def bundle(parameter: str, **flags: Decorator) -> Decorator:

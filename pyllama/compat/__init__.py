@@ -1,5 +1,5 @@
 """For programs that come from llamarn, llama.node or llama.rn."""
 
-from pyllama.compat._convert import from_js
+from pyllama.compat.conversion import from_js
 
 __all__ = ["from_js"]

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 if importlib.util.find_spec("ray") is None:
     raise ImportError('pyllama.ray needs Ray: run `pip install ".[ray]"` in a clone', name="ray")
 
-from pyllama import _checks
-from pyllama.chat.options import ChatOptions, CompleteOptions
+from pyllama._base import checks
 from pyllama.errors import UnsupportedError
-from pyllama.ray import _actors, _columns, _stage
-from pyllama.ray._stage import StageOptions
+from pyllama.llm.keywords import ChatOptions, CompleteOptions
+from pyllama.ray import actors, columns, stages
+from pyllama.ray.stages import StageOptions
 
 if TYPE_CHECKING:
     from ray.data import Dataset
     from typing_extensions import Unpack
 
+    from pyllama.core.sampling.norms import Norm
+    from pyllama.encoders.embedder import PromptName
+    from pyllama.llm.conversations.conversation import Schema
     from pyllama.sources import Source
-    from pyllama.tasks.conversation import Schema
-    from pyllama.tasks.embedder import PromptName
-    from pyllama.tasks.norms import Norm
 
 __all__ = ["chat", "complete", "embed"]
 
@@ -47,11 +47,25 @@ def chat(
     schema: type[Any] | Schema = None,
     **options: Unpack[_ChatOptions],
 ) -> Dataset:
-    """Answer each row's `column`: a str, or a list of OpenAI-style messages."""
+    """Answer each row, and give the dataset with the replies' columns added.
+
+    Args:
+        dataset: The rows, which may come out in another order.
+        source: Each actor resolves it for itself, so a path must be absolute and on every node.
+        column: It holds a str, or a list of OpenAI-style messages.
+        output: The start of each new column's name.
+        system: A message to put before each row's.
+        schema: As for `LLM.chat`. The reply's column then holds validated JSON.
+        **options: `StageOptions`, and `ChatOptions` for every row.
+
+    Raises:
+        InvalidArgumentError: An option is wrong. So is a missing `column` or a taken name, if Ray knows
+            the columns already; otherwise the run fails.
+    """
     stage, request = _split(options, _ChatOptions, schema, "system")
-    system = None if system is None else _checks.text("system", system)
-    layout = _columns.Layout(column, output, _columns.of_replies(request, chat=True))
-    return _stage.add(dataset, _actors.Chatting, source, layout, stage, request, system)
+    system = None if system is None else checks.text("system", system)
+    layout = columns.Layout(column, output, columns.of_replies(request, chat=True))
+    return stages.add(dataset, actors.Chatting, source, layout, stage, request, system)
 
 
 def complete(
@@ -63,10 +77,10 @@ def complete(
     schema: type[Any] | Schema = None,
     **options: Unpack[_CompleteOptions],
 ) -> Dataset:
-    """Continue each row's `column`: a str, or a list of token ids."""
+    """As `chat`, for `LLM.complete`. Each row's `column` is a str, or a list of token ids."""
     stage, request = _split(options, _CompleteOptions, schema)
-    layout = _columns.Layout(column, output, _columns.of_replies(request, chat=False))
-    return _stage.add(dataset, _actors.Completing, source, layout, stage, request)
+    layout = columns.Layout(column, output, columns.of_replies(request, chat=False))
+    return stages.add(dataset, actors.Completing, source, layout, stage, request)
 
 
 def embed(
@@ -80,25 +94,28 @@ def embed(
     truncate: bool = False,
     **options: Unpack[StageOptions],
 ) -> Dataset:
-    """Turn each row's `column` into a list of float32."""
+    """As `chat`, for `Embedder.embed`. Each row's `column` is a str, and becomes a list of float32."""
     request = {"prompt": prompt, "normalize": normalize, "truncate": truncate}
-    given = _checks.checked(options, StageOptions, beside=["column", "output", *request])
-    stage = {"batch_size": _TEXTS_IN_A_BATCH, **given}
-    layout = _columns.Layout(column, output, _columns.of_embeddings(stage.get("settings", {})))
-    return _stage.add(dataset, _actors.Embedding, source, layout, stage, request)
+    given = checks.checked(options, StageOptions, beside=["column", "output", *request])
+    stage = StageOptions(batch_size=_TEXTS_IN_A_BATCH) | given
+    layout = columns.Layout(column, output, columns.of_embeddings(stage.get("settings", {})))
+    return stages.add(dataset, actors.Embedding, source, layout, stage, request)
 
 
 def _split(
     options: Any, table: type, schema: object, *others: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[StageOptions, dict[str, object]]:
     """The stage's options, and each request's. A mistake raises here, before any actor starts."""
     if options.get("adapters"):
         raise UnsupportedError(
             "an Adapter belongs to a Model in this process: "
             'pass settings={"adapters": path}, and each actor opens its own'
         )
-    options = _checks.reusable(options)
-    checked = _checks.checked(options, table, beside=["column", "output", "schema", *others])
-    stage = {name: checked.pop(name) for name in StageOptions.__annotations__ if name in checked}
-    request = {name: options[name] for name, value in checked.items() if value is not None}
-    return {"batch_size": _PROMPTS_IN_A_BATCH, **stage}, {**request, "schema": schema}
+    options = checks.reusable(options)
+    checked: dict[str, object] = checks.checked(
+        options, table, beside=["column", "output", "schema", *others]
+    )
+    stage = StageOptions(batch_size=_PROMPTS_IN_A_BATCH) | checks.part(checked, StageOptions)
+    return stage, {name: options[name] for name in checked.keys() - stage.keys()} | {
+        "schema": schema
+    }

@@ -1,1 +1,1 @@
-"""One generation loop, on one worker thread, shared by any number of callers."""
+"""Runs requests together on one executor. It knows tokens, and nothing of chats or options."""

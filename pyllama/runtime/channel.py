@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal, NamedTuple, cast
 
-from pyllama.core.stepper import Flag
+from pyllama.core.context.step import Flag
 from pyllama.errors import ClosedError, Error
 
 Reason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -74,6 +74,8 @@ class Channel:
         self.tally = Tally(perf_counter())
         self.flag = Flag()
         """Set once nobody needs another step. The engine reads it in the middle of one."""
+        self.may_cache = True
+        """Until the cache is cleared."""
         self.ended = False
         self._endings: list[Ending] = []
         self._on_piece: deque[Waker] = deque()

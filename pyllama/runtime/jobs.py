@@ -1,248 +1,104 @@
 """What a request does with logits. The scheduler gets them, and knows nothing of what follows."""
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
-from time import perf_counter
-from typing import Any, NamedTuple
+from enum import Enum, auto
 
-from pyllama.core.adapters import Blend
-from pyllama.core.engine import Floats
-from pyllama.core.logprobs import top_logprobs
-from pyllama.core.projector import Span
-from pyllama.core.sampler import Sampler
-from pyllama.core.state import State
-from pyllama.core.stepper import Stepper
-from pyllama.core.vocab import Vocab
-from pyllama.errors import InvalidArgumentError
-from pyllama.runtime.channel import Channel, Likelihood, Piece, Reason
-from pyllama.runtime.constraints import Constraint
-from pyllama.runtime.drafting import MAX_DRAFT
-from pyllama.runtime.prefix_cache import PrefixCache
-from pyllama.runtime.stops import StopFilter
-
-_PLAIN = Blend()
+from pyllama.core.context.state import StateData
+from pyllama.core.native.engine import Floats
+from pyllama.core.sampling.logprobs import top_logprobs
+from pyllama.runtime.cache.prompt_cache import PromptCache
+from pyllama.runtime.cache.slot import Claim, Slot
+from pyllama.runtime.channel import Channel, Likelihood, Piece
+from pyllama.runtime.drafting.drafter import Drafter
+from pyllama.runtime.request import Request
 
 
-class Use(NamedTuple):
-    """How a job that generates nothing reads its tokens."""
-
-    blend: Blend
-    cache: bool
+class Next(Enum):
+    GO = auto()
+    """On, unless the job has ended its channel."""
+    RESTART = auto()
+    """Its tokens are no longer those in its slot."""
 
 
 class Job:
-    """A growing list of tokens, and the next position in it whose logits are `wanted`."""
+    """A growing list of tokens, and the next position in it whose logits are `wanted`.
+
+    This one only reads whatever of them is not cached.
+    """
 
     max_draft = 0
+    slot: Slot
+    """From its first `seat` on. It is another after the job was set aside."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        tokens: list[int],
-        wanted: int,
-        *,
-        cache: bool = True,
-        blend: Blend = _PLAIN,
-        spans: Sequence[Span] = (),
-        source: Sequence[int] = (),
-    ) -> None:
-        self.channel = channel
-        self.tokens = tokens
-        self.wanted = wanted
-        self.cache = cache
-        self.n_prompt = self.max_length = len(tokens)
-        channel.tally.prompt_tokens = len(source or tokens)
-        self.blend = blend
-        self.spans = spans
-        """Where media stand among the tokens."""
-        self.source = list(source)
-        """What an encoder reads."""
+    def __init__(self, request: Request, channel: Channel | None = None) -> None:
+        self.request, self.channel = request, channel or Channel()
+        self.tokens, self.spans = list(request.prompt), request.spans
+        self.wanted = self.n_prompt = self.max_length = len(self.tokens)
+        self.channel.tally.prompt_tokens = len(request.source or request.prompt)
+        self.is_seated = self.is_streaming = False
+        self.unencoded = request.source
+        self.drafter: Drafter | None = None
 
-    def seat(self, context: Stepper, seq: int) -> None:
-        """Learn which sequence holds the tokens. It is another after the job was set aside."""
+    def claim(self) -> Claim:
+        key, is_shared = self.request.adapters.key, self.request.cache and self.channel.may_cache
+        return Claim(self.tokens, self.wanted - 1, self.n_prompt, key, is_shared)
 
-    def observe(self, logits: Floats) -> None:
+    def seat(self, cache: PromptCache) -> None:
+        """Take a slot, unless it is better to wait for a prefix that another job is reading."""
+        if slot := cache.lease(self.claim()):
+            self.slot, self.is_seated = slot, True
+            slot.cuts |= {span.start for span in self.spans if span.start > len(slot.held)}
+
+    def unseat(self) -> None:
+        self.is_seated = self.is_streaming = False
+        self.unencoded = self.request.source
+
+    def observe(self, logits: Floats) -> Next:
         """Take the logits that predict position `wanted`, then move it on or end the channel.
 
         They are the engine's own row, which must not be kept.
         """
-        raise NotImplementedError
+        self.channel.end("stop")
+        return Next.GO
 
 
-class Generation(Job):
-    """Forced tokens join `tokens` ahead of `wanted`, and so are read in one step, unsampled."""
+class Saving(Job):
+    """Ends in a state."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        prompt: list[int],
-        sampler: Sampler,
-        vocab: Vocab,
-        n_ctx: int,
-        options: Mapping[str, Any],
-        constraint: Constraint | None = None,
-        visible: Collection[int] = (),
-        *,
-        spans: Sequence[Span] = (),
-        source: Sequence[int] = (),
-    ) -> None:
-        """Control tokens are left out of the text, unless they are `visible`."""
-        cache, blend = options.get("cache", True), options.get("adapters", _PLAIN)
-        super().__init__(
-            channel, prompt, len(prompt), cache=cache, blend=blend, spans=spans, source=source
-        )
-        self.max_draft = 0 if spans else min(options.get("max_draft", MAX_DRAFT), MAX_DRAFT)
-        self._sampler = sampler
-        self._vocab = vocab
-        self._constraint = constraint
-        self._visible = visible
-        self._ignore_eos = options.get("ignore_eos", False)
-        self._top: int | None = options.get("logprobs")
-        self._stops = StopFilter(options.get("stop", ()))
-        sampler._accept([token for token in prompt if token >= 0], prompt=True)
-        self._limit(n_ctx, options)
-        self._begin()
+    state: StateData
 
-    def _limit(self, n_ctx: int, options: Mapping[str, Any]) -> None:
-        self.max_length = min(n_ctx, len(self.tokens) + options.get("max_tokens", n_ctx))
-
-    def _begin(self) -> None:
-        if self._constraint and self.max_length > len(self.tokens):
-            self._force(self._constraint)
-            self._emit_known(None)
-
-    def observe(self, logits: Floats) -> None:
-        if not self.channel.tally.first_token:
-            self.channel.tally.first_token = perf_counter()
-            self.channel.on_change()
-        if self.wanted == self.max_length:
-            return self._finish("length")
-        if self.wanted == len(self.tokens):
-            token = self._sample(logits)
-            if token in self._vocab.end_tokens:
-                if self._top is not None:
-                    self.channel.tally.end = token, likelihood(logits, token, self._top)
-                return self._finish("stop")
-            self._append(token)
-            if self._constraint:
-                self._force(self._constraint)
-        return self._emit_known(logits)
-
-    def _sample(self, logits: Floats) -> int:
-        if self._constraint is None:
-            return self._sampler._choose(logits)
-        try:
-            return self._sampler._choose(logits, self._constraint.mask)
-        except InvalidArgumentError:
-            # ignore_eos rules the end out, and a complete grammar may rule out all the rest.
-            for end in self._vocab.end_tokens if self._ignore_eos else ():
-                if self._constraint.allows(end):
-                    return end
-            raise
-
-    def _append(self, token: int) -> None:
-        if self._constraint:
-            self._constraint.accept(token)
-        self._sampler._accept([token])
-        self.tokens.append(token)
-
-    def _force(self, constraint: Constraint) -> None:
-        while forced := constraint.forced()[: self.max_length - len(self.tokens)]:
-            for token in forced:
-                self._append(token)
-
-    def _emit_known(self, logits: Floats | None) -> None:
-        """Send on what is known. With logprobs, each token has to wait for its own logits."""
-        while self.wanted < len(self.tokens) and (self._top is None or logits is not None):
-            self._emit(self.tokens[self.wanted], logits)
-            self.wanted, logits = self.wanted + 1, None
-            if self._stops.found is not None:
-                self.channel.tally.stop = self._stops.found
-                return self._finish("stop")
-        if self.wanted == len(self.tokens) and self._constraint and self._constraint.finished:
-            return self._finish("stop")
-        return self._finish("length") if self.wanted == self.max_length else None
-
-    def _emit(self, token: int, logits: Floats | None) -> None:
-        known = self._vocab._pieces.get(~token if token in self._visible else token)
-        data, top, stops = known or self._piece(token), self._top, self._stops
-        likelihoods = () if top is None or logits is None else (likelihood(logits, token, top),)
-        self.channel.put(Piece(stops.feed(data), (token,), likelihoods, len(data), stops.held))
-
-    def _piece(self, token: int) -> bytes:
-        vocab = self._vocab
-        return vocab.piece(token, special=token in self._visible) if vocab._has_text else b""
-
-    def _finish(self, reason: Reason) -> None:
-        if held := self._stops.flush():
-            self.channel.put(Piece(held, (), ()))
-        self.channel.end(reason)
+    def observe(self, logits: Floats) -> Next:
+        self.state = self.slot.save(logits)
+        return super().observe(logits)
 
 
-class Scoring(Job):
-    """Gives the likelihood of each of the given tokens from `wanted` on, and the `top` in its place."""
+class Loading(Job):
+    """Waits its turn for a slot, and leaves a state there as idle cache if the pool has room."""
 
-    def __init__(
-        self, channel: Channel, tokens: list[int], wanted: int, use: Use, top: int = 0
-    ) -> None:
-        # Nothing follows the last.
-        super().__init__(channel, tokens[:-1], wanted, cache=use.cache, blend=use.blend)
-        self._scored, self._top = tokens, top
+    def __init__(self, state: StateData) -> None:
+        super().__init__(Request(state.tokens or ()))
+        self._state, self.is_loaded = state, False
 
-    def observe(self, logits: Floats) -> None:
-        token = self._scored[self.wanted]
-        self.channel.put(Piece(b"", (token,), (likelihood(logits, token, self._top),)))
-        self.wanted += 1
-        if self.wanted == len(self._scored):
-            self.channel.end("stop")
-
-
-class Reading(Job):
-    """Reads whatever of its tokens is not cached."""
-
-    def observe(self, logits: Floats) -> None:
+    def seat(self, cache: PromptCache) -> None:
+        self.is_loaded = cache.insert(self._state)
         self.channel.end("stop")
 
 
-class Saving(Reading):
-    """And takes a snapshot."""
+class Scoring(Job):
+    """Gives the likelihood of each of the prompt's tokens from `start` on."""
 
-    def __init__(self, channel: Channel, tokens: list[int], *, cache: bool) -> None:
-        super().__init__(channel, tokens, len(tokens), cache=cache)
-        self.state: State | None = None
+    def __init__(self, request: Request, start: int) -> None:
+        super().__init__(request)
+        del self.tokens[-1]  # nothing follows it
+        self.wanted, self.n_prompt = start, len(self.tokens)
 
-    def seat(self, context: Stepper, seq: int) -> None:
-        self._save = functools.partial(context.save_tokens, seq, self.tokens)
+    def claim(self) -> Claim:
+        return super().claim()._replace(pinned=self.wanted - 1)
 
-    def observe(self, logits: Floats) -> None:
-        self.state = self._save(logits)
-        super().observe(logits)
-
-
-class Errand(Job):
-    """Changes the prefix cache, and reads nothing."""
-
-    def run(self, cache: PrefixCache) -> None:
-        raise NotImplementedError
-
-
-class Loading(Errand):
-    """Puts a snapshot in."""
-
-    def __init__(self, channel: Channel, state: State) -> None:
-        super().__init__(channel, list(state.tokens or ()), len(state))
-        self._state = state
-
-    def run(self, cache: PrefixCache) -> None:
-        cache.insert(self._state)
-
-
-class Clearing(Errand):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel, [], 0)
-
-    def run(self, cache: PrefixCache) -> None:
-        cache.clear()
+    def observe(self, logits: Floats) -> Next:
+        token, top = self.request.prompt[self.wanted], self.request.limits.logprobs or 0
+        self.channel.put(Piece(b"", (token,), (likelihood(logits, token, top),)))
+        self.wanted += 1
+        return super().observe(logits) if self.wanted == len(self.request.prompt) else Next.GO
 
 
 def likelihood(logits: Floats, token: int, top: int) -> Likelihood:

@@ -1,61 +1,114 @@
-"""Decides how many tokens each request reads in the next step. Pure: numbers in, numbers out."""
+"""Decides what the next step holds. It calls no engine but a drafter's."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import compress, starmap
 from typing import NamedTuple
 
-# On the CPU, fewer tokens than this in a step are read markedly more slowly.
-_SMALLEST_CHUNK = 64
+from pyllama.core.context.step import Flag, Mode, Run, Step
+from pyllama.core.context.traits import Traits
+from pyllama.core.media.projector import Span
+from pyllama.runtime.grants import Demand, shared_out
+from pyllama.runtime.jobs import Job
+from pyllama.runtime.request import MAX_DRAFT
+
+_MAX_ROWS = 64  # of logits for one job in one step: each is as long as the vocabulary
+_SHORT_STEP = 64  # tokens: sooner finished than the cache, which stopping may cost, is read again
+_SLICE = 32  # steps: changing adapters makes the engine plan its graph anew
 
 
-class Demand(NamedTuple):
-    tokens: int
-    """How many it could read now: at least 1."""
-    streaming: bool
-    """Whether it is past its prompt, so that someone is waiting for each token."""
+class Plan(NamedTuple):
+    step: Step
+    jobs: list[Job]
+    """One for each run."""
+    drafted: int
+    """How many tokens at the end of each run are guesses."""
+    flags: list[Flag]
+    """Of every job that stopping the step would harm."""
 
 
-def plan(demands: Sequence[Demand], n_ubatch: int) -> list[int]:
-    """Share one micro-batch among at most `n_ubatch` requests, given oldest first."""
-    if len(demands) == 1:
-        return [min(demands[0].tokens, n_ubatch)]
-    grants = [int(demand.streaming) for demand in demands]
-    free = n_ubatch - sum(grants)
-    prompts = []
-    for index, (tokens, streaming) in enumerate(demands):
-        if not streaming:
-            prompts.append(index)
-        elif tokens > 1:
-            grants[index] += (extra := min(tokens - 1, free))
-            free -= extra
-    if not prompts:
-        return grants
+class Planner:
+    """A step has one set of adapters, and text or one medium. Whoever is left out has a turn later."""
 
-    # A long step delays every stream, and every short prompt that could have ended sooner.
-    chunk = max(n_ubatch // 8, _SMALLEST_CHUNK)
-    lengths = [demands[index].tokens for index in prompts]
-    if len(prompts) < len(demands) or (min(lengths) <= chunk and sum(lengths) > free):
-        free = min(free, chunk)
+    def __init__(self, traits: Traits) -> None:
+        self._traits = traits
+        self._order: list[Hashable] = []
+        """The sets of adapters, starting with the one whose turn it is."""
+        self._steps = 0
+        self._read_media = False
 
-    # The shortest go first, but the oldest always gets a quarter, so that it cannot starve.
-    grants[prompts[0]] = min(lengths[0], -(-free // 4))
-    free -= grants[prompts[0]]
-    for index in sorted(prompts, key=lambda index: demands[index].tokens):
-        grants[index] += (extra := min(demands[index].tokens - grants[index], free))
-        free -= extra
-    return grants
+    def plan(self, running: list[Job]) -> Plan:
+        jobs, n_ubatch = self._whose_turn(running), self._traits.n_ubatch
+        grants = shared_out([Demand(_demand(job), job.is_streaming) for job in jobs], n_ubatch)
+        drafts = _drafts(jobs, n_ubatch) or [[]] * len(jobs)
+        runs = list(starmap(_run, compress(zip(jobs, grants, drafts, strict=True), grants)))
+        step = Step(runs, jobs[0].request.adapters, _mode(jobs[0]))
+        harmed = jobs = list(compress(jobs, grants))
+        if self._traits.has_state:
+            harmed = running if sum(grants) > _SHORT_STEP else []
+        return Plan(step, jobs, len(drafts[0]), [job.channel.flag for job in harmed])
+
+    def _whose_turn(self, running: list[Job]) -> list[Job]:
+        if len(running) == 1:
+            return running
+        keys = dict.fromkeys(job.request.adapters.key for job in running)
+        order: list[Hashable] = list(
+            dict.fromkeys([*(key for key in self._order if key in keys), *keys])
+        )
+        if order[:1] != self._order[:1]:
+            self._steps = 0
+        elif self._steps >= _SLICE:
+            order, self._steps = [*order[1:], order[0]], 0
+        self._order, self._steps = order, self._steps + 1
+
+        group = [job for job in running if job.request.adapters.key == order[0]]
+        texts = [job for job in group if not _span(job)]
+        self._read_media = len(texts) < len(group) and not (texts and self._read_media)
+        return [next(filter(_span, group))] if self._read_media else texts
 
 
-def common_prefix(a: list[int], b: list[int]) -> int:
-    """The number of tokens with which both start."""
-    length, block = min(len(a), len(b)), 256
-    for start in range(0, length, block):
-        if a[start : start + block] != b[start : start + block]:
-            stop = min(start + block, length)
-            return next((i for i in range(start, stop) if a[i] != b[i]), stop)
-    return length
+def _span(job: Job) -> Span | None:
+    """The medium that it has to read next, if any."""
+    for span in job.spans:
+        if span.start <= len(job.slot.held) < span.stop:
+            return span
+    return None
 
 
-def tokens_needed(sequences: Sequence[list[int]]) -> int:
-    """The size of a cache that holds them all, and each shared prefix once."""
-    ordered = sorted(sequences)
-    return sum(map(len, ordered)) - sum(map(common_prefix, ordered, ordered[1:]))
+def _mode(job: Job) -> Mode:
+    if job.unencoded:
+        return "encode"
+    return "at_once" if (span := _span(job)) and span.at_once else "causal"
+
+
+def _demand(job: Job) -> int:
+    if job.unencoded:
+        return len(job.unencoded)
+    end = min(len(job.tokens), job.wanted - 1 + _MAX_ROWS, *job.slot.cuts)
+    if span := _span(job):
+        end = span.stop if span.at_once else min(end, span.stop)
+    return end - len(job.slot.held)
+
+
+def _run(job: Job, count: int, draft: list[int]) -> Run:
+    if job.unencoded:
+        return Run(job.slot.seq, list(job.unencoded), 0)
+    held = len(job.slot.held)
+    tokens = job.tokens[held : held + count] + draft
+    outputs = max(held + len(tokens) - job.wanted + 1, 0)
+    if span := _span(job):
+        return Run(job.slot.seq, span.rows[held - span.start :][:count], outputs, tokens)
+    return Run(job.slot.seq, tokens, outputs)
+
+
+def _drafts(jobs: Sequence[Job], n_ubatch: int) -> list[list[int]]:
+    """Of one length, since attention is much slower over runs that differ. Or none at all."""
+    drafts, length = [], min(MAX_DRAFT, n_ubatch // len(jobs) - 1)
+    for job in jobs:
+        length = min(length, job.max_draft, job.max_length - len(job.tokens) - 1)
+        is_current = job.is_streaming and len(job.tokens) - len(job.slot.held) == 1
+        if not (job.drafter and is_current and length > 0):
+            return []
+        drafts.append(job.drafter.propose(job.tokens, length, len(jobs), job.channel.flag))
+        if not (length := len(drafts[-1])):
+            return []
+    return [draft[:length] for draft in drafts]

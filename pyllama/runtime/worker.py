@@ -1,173 +1,130 @@
-"""The threads behind one LLM: one owns the context, and two prepare requests for event loops."""
+"""The thread that owns a task's executors: its calls, its forks and its end."""
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
-from pyllama.core.stepper import Stepper
-from pyllama.errors import ClosedError, InvalidArgumentError
-from pyllama.runtime.channel import Changes, Channel
-from pyllama.runtime.jobs import Generation, Job
-from pyllama.runtime.scheduler import Scheduler
+from pyllama.core.context.executor import Executor
+from pyllama.core.model.model import ModelFile
+from pyllama.errors import ClosedError
 
-Prepare = Callable[[], Job]
-Lane = SimpleQueue[tuple[Channel, Prepare] | None]
+T = TypeVar("T")
+W = TypeVar("W", bound="Worker")
 
 
 class Worker:
-    """The threads are daemons, because Python joins the others before anything could stop them.
+    """Its thread is a daemon, because Python joins the others before anything could stop them.
 
     SimpleQueue is used because it may be called from a finalizer or a signal handler.
     """
 
-    def __init__(self, scheduler: Scheduler, contexts: Sequence[Stepper]) -> None:
-        self.scheduler = scheduler
-        self.threads = scheduler.context.threads
-        self._contexts = contexts
-        self.changes = Changes()
-        self.process = os.getpid()
-        self.on_exit = ExitStack()
-        """Closed by the stepping thread, as the last thing it does."""
-        for context in contexts:
-            self.on_exit.enter_context(context)
-        self._stopped = False
-        self._has_orders = False
-        """Set after `_stopped` or `threads`, so that the steps need look only at this."""
-        self._doorbell: SimpleQueue[None] = SimpleQueue()
-        self._texts: Lane = SimpleQueue()
-        self._media: Lane = SimpleQueue()
-        self._deferred: set[Channel] = set()
-        self._stepping = threading.Thread(target=self._step, name="pyllama", daemon=True)
-        self._threads = [
-            threading.Thread(target=self._prepare, args=[lane], name=name, daemon=True)
-            for lane, name in [(self._texts, "pyllama-input"), (self._media, "pyllama-media")]
-        ] + [self._stepping]
-        for thread in self._threads:
-            thread.start()
-
-    @property
-    def channels_waiting(self) -> list[Channel]:
-        channels = [*self._deferred.copy(), *(job.channel for job in self.scheduler.queue.copy())]
-        return [channel for channel in dict.fromkeys(channels) if not channel.ended]
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopped
+    def __init__(self, task: str, name: str, executors: Iterable[Executor] = ()) -> None:
+        self.is_stopped = False
+        self._task = task
+        self._on_exit = ExitStack()
+        for executor in executors:
+            self._on_exit.enter_context(executor)
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
 
     @property
     def is_calling(self) -> bool:
-        """Whether this is the stepping thread, as it is in a sampler's function."""
-        return threading.current_thread() is self._stepping
+        """Whether this is its own thread, as it is in a sampler's function."""
+        return threading.current_thread() is self._thread
 
-    def submit(self, job: Job) -> None:
-        if self.is_calling:
-            raise InvalidArgumentError(
-                "a sampler's function cannot call the LLM that is running it"
-            )
-        job.channel.on_change = self.changes.announce
-        self.scheduler.queue.append(job)
-        self._doorbell.put(None)
-        self.changes.announce()
-        if self._stopped:
-            job.channel.end(ClosedError("this LLM is closed"))
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        """Run it on the thread, between steps."""
+        future: Future[T] = Future()
+        self._calls.put((function, future))
+        if self.is_stopped:  # it may be queued behind the end
+            raise self.closed_error()
+        return future
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        """Wait for jobs that have no reader. Only closing can cancel one.
+    def closed_error(self) -> ClosedError:
+        return ClosedError(f"this {self._task} is closed")
 
-        Only a few are queued at a time, so that other callers get their turn too.
-        """
-        window = 2 * self.scheduler.context.n_seq
-        try:
-            for job in jobs[:window]:
-                self.submit(job)
-            for following, job in enumerate(jobs, window):
-                job.channel.wait()
-                job.channel.require_success()
-                if following < len(jobs):
-                    self.submit(jobs[following])
-        finally:
-            for job in jobs:
-                job.channel.cancel()
+    def stop(self, then: ExitStack | None = None) -> None:
+        """End all work, and `then` close that. Its own thread cannot wait, so does so as it leaves."""
+        self.is_stopped = True
+        self._interrupt()
+        self._calls.put(None)
+        if not self.is_calling:
+            self._thread.join()
+        elif then:
+            self._on_exit.enter_context(then.pop_all())
 
-    def submit_later(self, channel: Channel, prepare: Prepare, *, has_media: bool) -> None:
-        """Render and tokenize on another thread, in order. Errors arrive through the channel.
+    def _work(self) -> bool:
+        """Take a step of its own, if there is one to take."""
+        return False
 
-        Media take seconds to encode, so text does not wait behind them.
-        """
-        channel.on_change = self.changes.announce
-        self._deferred.add(channel)
-        (self._media if has_media else self._texts).put((channel, prepare))
-        self.changes.announce()
-        if self._stopped:
-            channel.end(ClosedError("this LLM is closed"))
+    def _interrupt(self) -> None:
+        """Tell whatever is under way to stop."""
 
-    def set_threads(self, threads: int) -> None:
-        """The stepping thread does it, so that the caller waits for no step."""
-        self.threads = self.scheduler.context.allowed_threads(threads)
-        self._has_orders = True
-        self._doorbell.put(None)
+    def _serve(self) -> None:
+        with self._on_exit:
+            try:
+                while not self.is_stopped:
+                    if not self._work():
+                        self._answer()
+                    while not self._calls.empty():
+                        self._answer()
+            finally:
+                self.is_stopped = True
+                self._interrupt()
+                while not self._calls.empty():
+                    self._answer()
 
-    def cancel_replies(self) -> None:
-        """A request moves from place to place meanwhile, so the queue is looked at twice."""
-        scheduler = self.scheduler
-        for channel in self._deferred.copy():
-            channel.cancel()
-        for place in (scheduler.queue, scheduler.admitted, scheduler.queue):
-            for job in place.copy():
-                if isinstance(job, Generation):
-                    job.channel.cancel()
-
-    def stop(self) -> None:
-        if self.process != os.getpid():
+    def _answer(self) -> None:
+        """A call of its own, so that an idle thread refers to no work, nor to its owner."""
+        if not ((item := self._calls.get()) and item[1].set_running_or_notify_cancel()):
             return
-        self._stopped = self._has_orders = True
-        self._cancel_all()
-        self._doorbell.put(None)
-        self._texts.put(None)
-        self._media.put(None)
-        if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join()
-
-    def _cancel_all(self) -> None:
-        for channel in (
-            *self.channels_waiting,
-            *(j.channel for j in self.scheduler.admitted.copy()),
-        ):
-            channel.cancel()
-        self.changes.announce()
-
-    def _step(self) -> None:
+        function, future = item
         try:
-            while not self._stopped:
-                try:
-                    while not self._has_orders:
-                        self.scheduler.step() if self.scheduler.has_work else self._doorbell.get()
-                    self._has_orders = False
-                    for context in self._contexts if not self._stopped else ():
-                        context.threads = self.threads
-                except Exception as error:
-                    self.scheduler.fail(error)
-        finally:
-            self._stopped = True
-            self._cancel_all()
-            self.on_exit.close()
-
-    def _prepare(self, lane: Lane) -> None:
-        while self._prepare_one(lane):
-            pass
-
-    def _prepare_one(self, lane: Lane) -> bool:
-        """A call of its own, so that an idle thread refers to no request, nor to its LLM."""
-        if (item := lane.get()) is None:
-            return False
-        channel, prepare = item
-        try:
-            if not channel.ended:
-                self.submit(prepare())
+            if self.is_stopped:
+                raise self.closed_error()
+            future.set_result(function())
         except BaseException as error:
-            channel.end(error)
-        self._deferred.discard(channel)
-        return True
+            future.set_exception(self.closed_error() if self.is_stopped else error)
+
+
+class Host(Generic[W]):
+    """Keeps a worker for each process, since threads do not survive a fork.
+
+    Closing or dropping it stops the worker, and then closes what it `owned`.
+    """
+
+    def __init__(
+        self, start: Callable[[], W], model: ModelFile, owned: ExitStack, *, at_exit: bool
+    ) -> None:
+        self._start, self._model = start, model
+        self._workers = {os.getpid(): (first := start())}
+        self._closed_error = first.closed_error
+        self.close = weakref.finalize(self, _shut_down, self._workers, owned.pop_all())
+        self.close.atexit = at_exit
+
+    @property
+    def closed(self) -> bool:
+        return not self.close.alive or self._model.closed
+
+    @property
+    def worker(self) -> W:
+        if not self.close.alive:
+            raise self._closed_error()
+        _ = self._model.handle
+        if (process := os.getpid()) not in self._workers:
+            worker = self._start()
+            if self._workers.setdefault(process, worker) is not worker:
+                worker.stop()
+        return self._workers[process]
+
+
+def _shut_down(workers: dict[int, W], owned: ExitStack) -> None:
+    with owned:
+        if worker := workers.get(os.getpid()):
+            worker.stop(then=owned)

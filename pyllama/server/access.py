@@ -13,9 +13,10 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pyllama import _checks
+from pyllama._base import checks
+from pyllama.dialects.errors import Refusal
 from pyllama.errors import InvalidArgumentError
-from pyllama.server.errors import Refusal
+from pyllama.server.refusals import response_for
 
 _NAME = r"[\w.-]+|\[[\da-f:.]+\]"
 _HOST = re.compile(rf"({_NAME})(?::\d+)?", re.ASCII)
@@ -33,18 +34,18 @@ def checked_key(key: str) -> str:
 
 def checked_origins(origins: str | Iterable[str]) -> list[str]:
     """Spelled as a browser sends them."""
-    spelled = [origin.lower().rstrip("/") for origin in _checks.texts("allow_origins", origins)]
+    spelled = [origin.lower().rstrip("/") for origin in checks.texts("allow_origins", origins)]
     for origin in spelled:
         if origin != "*" and not _ORIGIN.fullmatch(origin):
-            raise _checks.invalid("an origin", "* or such as https://example.com:8443", origin)
+            raise checks.invalid("an origin", "* or such as https://example.com:8443", origin)
     return [_DEFAULT_PORT.sub(r"\1\2", origin) for origin in spelled]
 
 
 def checked_hosts(hosts: str | Iterable[str]) -> list[str]:
-    spelled = [host.lower().rstrip(".") for host in _checks.texts("allow_hosts", hosts)]
+    spelled = [host.lower().rstrip(".") for host in checks.texts("allow_hosts", hosts)]
     for host in spelled:
         if not re.fullmatch(rf"\*|{_NAME}", host, re.ASCII):
-            raise _checks.invalid("a host", "* or a name such as example.com, with no port", host)
+            raise checks.invalid("a host", "* or a name such as example.com, with no port", host)
     return spelled
 
 
@@ -79,7 +80,7 @@ class OwnOriginOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (objection := self._objection(scope)):
-            app = Refusal(403, objection, code="origin_not_allowed").response()
+            app = response_for(Refusal(403, objection, code="origin_not_allowed"))
         await app(scope, receive, send)
 
     def _objection(self, scope: Scope) -> str | None:

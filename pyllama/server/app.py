@@ -12,19 +12,20 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 import pyllama
-from pyllama import _checks
+from pyllama._base import checks
+from pyllama.dialects.errors import ErrorBody, Refusal
+from pyllama.dialects.fields import Json
+from pyllama.encoders.embedder import Embedder
+from pyllama.encoders.reranker import Reranker
 from pyllama.errors import InvalidArgumentError
+from pyllama.llm.llm import LLM
 from pyllama.server import access
-from pyllama.server.errors import ErrorBody, Refusal, refusal_for
-from pyllama.server.fields import Json
 from pyllama.server.metrics import Measured, Metrics
 from pyllama.server.queues import Queue
+from pyllama.server.refusals import response_for
 from pyllama.server.routes import POSTS, Lookups, endpoint
 from pyllama.server.service import Served, Service
 from pyllama.server.turnstile import Turnstile
-from pyllama.tasks.embedder import Embedder
-from pyllama.tasks.llm import LLM
-from pyllama.tasks.reranker import Reranker
 
 _COMPONENT = "#/components/schemas/{model}"
 
@@ -44,10 +45,33 @@ def create_app(
     max_body_bytes: int = 32 * 2**20,
     truncate: bool = False,
 ) -> FastAPI:
-    """An application to run or to mount. It borrows the models, and never closes them."""
-    max_queue = _checks.integer("max_queue", max_queue)
-    max_body_bytes = _checks.integer("max_body_bytes", max_body_bytes, 1, sys.maxsize)
-    truncate = _checks.boolean("truncate", truncate)
+    """Make a FastAPI application to run or to mount, in one process and on asyncio.
+
+    It borrows the models and never closes them, so your own routes can share their batch and cache. It
+    needs no lifespan events, reads no environment variable, and has a metrics registry of its own.
+
+    Args:
+        llm: With `embedder` and `reranker`, what to serve: at least one. Unless its `projector` was
+            named or None, an `LLM` looks for its own when the first image comes.
+        llm_name: With `embedder_name` and `reranker_name`, what clients are told: the file's name.
+        api_key: With the rest, as the flags of `pyllama serve`. Your application's own dependencies and
+            CORS settings do not replace them.
+
+    Raises:
+        InvalidArgumentError: There is nothing to serve, or the embedder does not pool.
+
+    Example:
+        ```python
+        from fastapi import FastAPI
+        from pyllama.server import create_app
+
+        app = FastAPI()
+        app.mount("/llm", create_app(llm, llm_name="smol", allow_hosts=["app.example"]))
+        ```
+    """
+    max_queue = checks.integer("max_queue", max_queue)
+    max_body_bytes = checks.integer("max_body_bytes", max_body_bytes, 1, sys.maxsize)
+    truncate = checks.boolean("truncate", truncate)
     origins, hosts = access.checked_origins(allow_origins), access.checked_hosts(allow_hosts)
     key = None if api_key is None else access.checked_key(api_key)
     models = [
@@ -91,8 +115,8 @@ def _served(
 ) -> list[Served[Any]]:
     if task is None:
         return []
-    _checks.instance(role, task, kind, f"a pyllama.{kind.__name__}")
-    name = _checks.text(f"{role}_name", task.model.path.stem if name is None else name)
+    checks.instance(role, task, kind, f"a pyllama.{kind.__name__}")
+    name = checks.text(f"{role}_name", task.model.path.stem if name is None else name)
     return [Served(name, task, Queue(getattr(task, "parallel", 1) + max_queue))]
 
 
@@ -106,8 +130,8 @@ def _add_routes(app: FastAPI, service: Service, key: str | None) -> None:
         streams: Json = {"text/event-stream": {}} if "stream" in post.body.model_fields else {}
         app.post(
             path,
-            name=post.handler.__name__,
-            description=post.handler.__doc__,
+            name=(post.translator or post.handler).__name__,
+            description=(post.translator or post.handler).__doc__,
             dependencies=keyed,
             responses={200: {"content": streams}},
             openapi_extra={"requestBody": body},
@@ -118,7 +142,7 @@ def _add_routes(app: FastAPI, service: Service, key: str | None) -> None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return refusal_for(error).response()
+    return response_for(error)
 
 
 class _App(FastAPI):

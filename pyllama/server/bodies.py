@@ -1,7 +1,7 @@
 """Reads a request's body within the limits, and makes it an object."""
 
 import asyncio
-import json
+import codecs
 import re
 from typing import Any, TypeVar
 
@@ -10,8 +10,8 @@ import pydantic
 import pydantic_core
 from fastapi import Request
 
-from pyllama._checks import MAX_DEPTH
-from pyllama.server.errors import Refusal
+from pyllama._base.checks import MAX_DEPTH
+from pyllama.dialects.errors import Refusal
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
@@ -51,12 +51,10 @@ def _require_within(size: int, limit: int) -> None:
 
 def parse(kind: type[Body], body: bytes) -> Body:
     try:
-        if (encoding := json.detect_encoding(body)) != "utf-8":
-            body = body.decode(encoding).encode()
-        _require_modest(body)
+        _require_modest(body := body.removeprefix(codecs.BOM_UTF8))
         data = _from_json(body)
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise Refusal(400, f"the body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(data, dict):
         raise Refusal(400, "the body must be a JSON object")
     try:

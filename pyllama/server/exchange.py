@@ -10,9 +10,10 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from pyllama.dialects.errors import Refusal, refusal_for
 from pyllama.server import bodies
-from pyllama.server.errors import Refusal, refusal_for
-from pyllama.server.queues import Places
+from pyllama.server.queues import Share
+from pyllama.server.refusals import response_for
 
 Events = AsyncGenerator[bytes, None]
 Answer = bytes | Events
@@ -36,7 +37,7 @@ def event(data: object) -> bytes:
 
 
 class Exchange(Response):
-    def __init__(self, answer: Callable[["Exchange"], Awaitable[Answer]], places: Places) -> None:
+    def __init__(self, answer: Callable[["Exchange"], Awaitable[Answer]], places: Share) -> None:
         super().__init__()
         self.is_streamed = False
         self._answer = answer
@@ -94,7 +95,7 @@ class Exchange(Response):
             return await self._fail(refusal_for(error))
 
     async def _fail(self, refusal: Refusal) -> None:
-        response = refusal.response()
+        response = response_for(refusal)
         if not self._has_begun:
             await self._begin(response.status_code, response.raw_headers)
             await self._end(bytes(response.body))

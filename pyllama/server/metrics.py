@@ -2,21 +2,26 @@
 
 import time
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypedDict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pyllama.tasks.llm import LLM
-from pyllama.tasks.results import Reply
+from pyllama.llm.llm import LLM
+from pyllama.llm.results import Reply
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+class _Own(TypedDict):
+    namespace: str
+    registry: CollectorRegistry
 
 
 class Metrics:
     def __init__(self, llm: LLM | None) -> None:
         self.registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "pyllama", "registry": self.registry}
+        own = _Own(namespace="pyllama", registry=self.registry)
         self.requests = Counter("requests", "Requests that ended.", ["route", "status"], **own)
         self.seconds = Histogram(
             "request_seconds", "From arrival to the last byte.", ["route"], buckets=_SECONDS, **own

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pyllama.server.errors import Refusal
+from pyllama.dialects.errors import Refusal
 
 
 @dataclass
@@ -11,7 +11,7 @@ class Queue:
     held: int = 0
 
 
-class Places:
+class Share:
     """One request's share of a queue. It needs one free place, so that no `n` is too many for good."""
 
     def __init__(self, queue: Queue) -> None:

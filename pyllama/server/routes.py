@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 from fastapi import Request, Response
 from prometheus_client import generate_latest
 
-from pyllama.server import bodies, chat, completions, encoders, fields, tokens
-from pyllama.server.errors import Refusal
+from pyllama.dialects import fields, tokens
+from pyllama.dialects.chat_completions import ChatCompletions
+from pyllama.dialects.completions import Completions
+from pyllama.dialects.errors import Refusal
+from pyllama.dialects.fields import Json
+from pyllama.encoders.embedder import Embedder
+from pyllama.encoders.reranker import Reranker
+from pyllama.llm.llm import LLM
+from pyllama.server import bodies
+from pyllama.server.encoders import embed, rerank, with_vocabulary
 from pyllama.server.exchange import Answer, Exchange
-from pyllama.server.fields import Json
-from pyllama.server.queues import Places
+from pyllama.server.generation import generate
+from pyllama.server.queues import Share
 from pyllama.server.service import Served, Service, Visit
-from pyllama.tasks.embedder import Embedder
-from pyllama.tasks.llm import LLM
-from pyllama.tasks.reranker import Reranker
 
 _SMALL_BYTES = 2**15
 _METRICS = "text/plain; version=0.0.4"
@@ -24,18 +29,20 @@ _METRICS = "text/plain; version=0.0.4"
 
 class Post(NamedTuple):
     body: type[fields.ModelRequest]
-    handler: Callable[[Visit[Any], Any], Awaitable[Answer]]
     kind: type[LLM | Embedder | Reranker] | None
     """None if any model can answer."""
+    handler: Callable[..., Awaitable[Answer]]
+    translator: Callable[..., object] | None = None
+    """What a handler that serves several routes is first given."""
 
 
 POSTS = {
-    "/v1/chat/completions": Post(fields.ChatRequest, chat.chat, LLM),
-    "/v1/completions": Post(fields.CompletionRequest, completions.complete, LLM),
-    "/v1/embeddings": Post(fields.EmbeddingRequest, encoders.embed, Embedder),
-    "/v1/rerank": Post(fields.RerankRequest, encoders.rerank, Reranker),
-    "/tokenize": Post(fields.TokenizeRequest, tokens.tokenize, None),
-    "/detokenize": Post(fields.DetokenizeRequest, tokens.detokenize, None),
+    "/v1/chat/completions": Post(fields.ChatRequest, LLM, generate, ChatCompletions),
+    "/v1/completions": Post(fields.CompletionRequest, LLM, generate, Completions),
+    "/v1/embeddings": Post(fields.EmbeddingRequest, Embedder, embed),
+    "/v1/rerank": Post(fields.RerankRequest, Reranker, rerank),
+    "/tokenize": Post(fields.TokenizeRequest, None, with_vocabulary, tokens.tokenize),
+    "/detokenize": Post(fields.DetokenizeRequest, None, with_vocabulary, tokens.detokenize),
 }
 
 
@@ -48,12 +55,12 @@ def endpoint(service: Service, post: Post) -> Callable[[Request], Awaitable[Resp
         exchange.is_streamed = getattr(request, "stream", False)
         if post.kind:
             service.require_answerable(request.model, visit.model)
-        return await post.handler(visit, request)
+        return await post.handler(*filter(None, [post.translator]), visit, request)
 
     async def receive(request: Request) -> Response:
         body = await bodies.read(request, service.max_body_bytes)
         model = service.of_kind(post.kind) if post.kind else service.models[0]
-        places = Places(model.queue if post.kind else service.tokenizing)
+        places = Share(model.queue if post.kind else service.tokenizing)
         visit = Visit(service, model, places, len(body) <= _SMALL_BYTES)
         return Exchange(functools.partial(answer, visit, body), places)
 

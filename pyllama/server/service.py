@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from pyllama.server.errors import Refusal, invalid
+from pyllama.core.model.model import loaded
+from pyllama.dialects.errors import Refusal, invalid
+from pyllama.encoders.embedder import Embedder
+from pyllama.encoders.reranker import Reranker
+from pyllama.llm.llm import LLM
 from pyllama.server.metrics import Metrics
-from pyllama.server.queues import Places, Queue
-from pyllama.tasks.embedder import Embedder
-from pyllama.tasks.llm import LLM
-from pyllama.tasks.reranker import Reranker
+from pyllama.server.queues import Queue, Share
 
 T = TypeVar("T")
 Task = TypeVar("Task", bound=LLM | Embedder | Reranker, covariant=True)
@@ -53,7 +54,7 @@ class Service:
     async def has_changed(self, served: Served[Task]) -> bool:
         """A file that was only touched is read again, which takes seconds."""
         loop, model = asyncio.get_running_loop(), served.task.model
-        if model._files.are_untouched:
+        if loaded(model).files.are_untouched:
             return False
         return await loop.run_in_executor(self._checking, lambda: model.has_changed)
 
@@ -90,10 +91,9 @@ class Visit(Generic[Task]):
 
     service: Service
     model: Served[Task]
-    places: Places
+    places: Share
     is_small: bool
     """Whether a pass over the request is too short to be worth a thread."""
-    has_media: bool = False
 
     async def scan(self, function: Callable[[], T]) -> T:
         """Do what takes time in proportion to the request's size."""

@@ -5,7 +5,7 @@ The hub client and the importer are slow to import, so they load on first use.
 
 from pathlib import Path
 
-from pyllama._progress import Progress
+from pyllama._base.progress import Progress
 from pyllama.sources import models, projectors
 from pyllama.sources.export import convert, quantize
 from pyllama.sources.lookup import Source, located
@@ -17,6 +17,14 @@ def resolve(source: Source, *, progress: Progress = False) -> Path:
     """Give the GGUF file that `source` names, downloading and importing it if need be.
 
     For a split model this is the first shard, and the others lie beside it.
+
+    Args:
+        source: A GGUF file, a folder, or `"org/repo[:QUANT]"`.
+        progress: True for a bar on stderr, or a function of the fraction done, from 0 to 1. It runs
+            once for the download, and again for the import.
+
+    Raises:
+        ModelError: It cannot be found, fetched or imported.
     """
     with located(source, progress) as place:
         return models.find(place)
@@ -26,6 +34,11 @@ def resolve_projector(source: Source, *, progress: Progress = False) -> Path | N
     """Give the projector for images or audio that belongs to `source`, if it has one.
 
     After `resolve`, it is from the same commit as the model, and the hub is not asked again.
+
+    In a repository, it is the `mmproj` file beside or above the model. In a local folder, it is the one
+    that is named after the model, and one like `mmproj-F16.gguf` counts only if there is no other
+    model. Of several, the first of F16, BF16, F32 and Q8_0 is taken. An `mmproj` file stands for
+    itself. A safetensors model's is converted at F16 and cached, which needs the `convert` extra.
     """
     with located(source, progress, as_last_seen=True) as place:
         return projectors.find(place)

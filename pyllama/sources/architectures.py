@@ -1,4 +1,4 @@
-"""What a checkpoint's config.json says it is. A cached model needs this too, so it stays light."""
+"""What a model's config.json says it is. A cached model needs this too, so it stays light."""
 
 from pathlib import Path
 

@@ -1,17 +1,19 @@
-"""A checkpoint becomes a GGUF file: by our importer if it can, and else by upstream's converter."""
+"""A safetensors model becomes a GGUF file: by our importer, or else by upstream's converter."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from pyllama._progress import Progress, Report, reporting
-from pyllama.core import engine, quantize
-from pyllama.core.quantize import KINDS
+from pyllama._base.progress import Progress, Report, reporting
+from pyllama.core.model import quantize
+from pyllama.core.model.quantize import KINDS
+from pyllama.core.native import engine
 from pyllama.errors import ModelError
-from pyllama.sources import architectures, cache, child, layout
+from pyllama.sources import architectures, cache, layout
 from pyllama.sources.origin import Origin
 from pyllama.sources.settings import Settings
+from pyllama.sources.upstream import child
 
 DIRECT_KINDS = ("F32", "F16", "BF16", "Q8_0")
 """What both can write. The engine makes the other quantizations from F16."""
@@ -63,16 +65,14 @@ class Conversion:
 
     def _writer(self) -> Writer:
         from pyllama.sources.importer import Importer
-        from pyllama.sources.importer.checkpoint import Checkpoint
+        from pyllama.sources.importer.safetensors_model import SafetensorsModel
         from pyllama.sources.upstream.converter import Converter
 
-        checkpoint = Checkpoint(self._origin.fetch(self._descriptions, False), self._origin.label)
+        saved = SafetensorsModel(self._origin.fetch(self._descriptions, False), self._origin.label)
         if self._is_ours:
-            return Importer(checkpoint)
-        child.require_python(
-            f"the projector of {checkpoint.label}" if self._projector else checkpoint.label
-        )
-        return Converter(checkpoint, self._descriptions, self._projector)
+            return Importer(saved)
+        child.require_python(f"the projector of {saved.label}" if self._projector else saved.label)
+        return Converter(saved, self._descriptions, self._projector)
 
     def _write(self, writer: Writer, progress: Progress, destination: Path) -> None:
         subject = "the projector of " if self._projector else ""

@@ -14,10 +14,10 @@ from huggingface_hub import HfUri, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from pyllama._progress import Progress, Report, reporting
+from pyllama._base.progress import Progress, Report, reporting
 from pyllama.errors import ModelError
 from pyllama.sources import gguf_names, local
-from pyllama.sources.origin import Origin, Place
+from pyllama.sources.origin import Address, Origin
 
 _LISTING_TIMEOUT = 10.0  # seconds, after which the cache answers alone
 
@@ -26,7 +26,9 @@ _last_seen: dict[tuple[str | None, ...], _Listing] = {}
 
 
 @contextmanager
-def located(name: str, kind: str | None, progress: Progress, as_last_seen: bool) -> Iterator[Place]:
+def located(
+    name: str, kind: str | None, progress: Progress, as_last_seen: bool
+) -> Iterator[Address]:
     uri = _parse(name)
     path = uri.path_in_repo.rstrip("/") or _file_in_query(name)
     file, folder = (path, "") if gguf_names.is_gguf(path) else (None, path)
@@ -35,7 +37,7 @@ def located(name: str, kind: str | None, progress: Progress, as_last_seen: bool)
     with _explained(name):
         repository = _open(uri, folder, as_last_seen)
         try:
-            yield Place(repository, file, kind, progress)
+            yield Address(repository, file, kind, progress)
         except ModelError as error:
             if repository.unreachable is not None and not file:
                 note = "(the hub cannot be reached, so only cached files were seen)"
@@ -131,7 +133,9 @@ def _open(uri: HfUri, folder: str, as_last_seen: bool) -> _Repository:
     else:
         commit, files, unreachable = _last_seen[key] = _list(uri)
     if folder in files:
-        raise ModelError(f"{uri.id}/{folder} is no GGUF file. For a checkpoint, name its folder")
+        raise ModelError(
+            f"{uri.id}/{folder} is no GGUF file. For a safetensors model, name its folder"
+        )
     return _Repository(uri.id, commit, f"{folder}/" if folder else "", files, unreachable)
 
 

@@ -1,4 +1,4 @@
-"""What the names of a checkpoint's files say, and which of them a conversion reads."""
+"""What the names of a safetensors model's files say, and which of them a conversion reads."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _FOR_UPSTREAM = re.compile(
 )
 
 
-def is_checkpoint(names: Collection[str]) -> bool:
+def is_safetensors_model(names: Collection[str]) -> bool:
     return "config.json" in names and (WHOLE in names or INDEX in names)
 
 
@@ -65,4 +65,4 @@ def what_is_lacking(names: Collection[str]) -> str:
         return "it is in GGUF form already"
     if any(gguf_names.is_gguf(name) for name in names):
         return "its GGUF files are companions of a model, such as a projector"
-    return "there is no GGUF file and no safetensors checkpoint"
+    return "there is no GGUF file and no safetensors model"

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from pyllama._progress import Progress
+from pyllama._base.progress import Progress
 from pyllama.errors import ModelError
 from pyllama.sources import gguf_names
-from pyllama.sources.origin import Origin, Place
+from pyllama.sources.origin import Address, Origin
 
 _ORG_AND_REPO = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.@-]+(/.*)?", re.ASCII)
 
@@ -31,17 +31,19 @@ def is_surely_a_path(place: str) -> bool:
     return gguf_names.is_gguf(place) and (place.count("/") == 1 or Path(place).parent.is_dir())
 
 
-def locate(place: str, kind: str | None, progress: Progress) -> Place:
+def locate(place: str, kind: str | None, progress: Progress) -> Address:
     path = absolute(place)
     if not path.exists():
         raise missing_path(place)
     if path.is_dir():
-        return Place(_Folder(path), None, kind, progress)
+        return Address(_Folder(path), None, kind, progress)
     if path.suffix == ".safetensors":
-        raise ModelError(f"{path} is one file of a checkpoint. Name its folder, {path.parent}")
+        raise ModelError(
+            f"{path} is one file of a safetensors model. Name its folder, {path.parent}"
+        )
     if kind is not None:
         raise ModelError(f"{path} is a file, and :{kind} goes only with a folder or a repository")
-    return Place(_Folder(path.parent, ("*.[gG][gG][uU][fF]",)), path.name, None, progress)
+    return Address(_Folder(path.parent, ("*.[gG][gG][uU][fF]",)), path.name, None, progress)
 
 
 def missing_path(place: str) -> ModelError:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pyllama import _checks
-from pyllama._progress import Progress
+from pyllama._base import checks
+from pyllama._base.progress import Progress
 from pyllama.errors import InvalidArgumentError, ModelError
 from pyllama.sources import local
-from pyllama.sources.origin import Place
+from pyllama.sources.origin import Address
 
 Source = str | os.PathLike[str]
 """A GGUF path, a folder, `org/repo`, `org/repo/file.gguf` or a hub URL; `:QUANT` may follow."""
@@ -20,11 +20,11 @@ _WITH_KIND = re.compile(r"(?P<place>.+):(?P<kind>[A-Za-z][\w-]*)")
 @contextmanager
 def located(
     source: Source, progress: Progress, *, task: str = "get", as_last_seen: bool = False
-) -> Iterator[Place]:
+) -> Iterator[Address]:
     """Open a source. Inside, the errors of the system and of the hub's client become ours."""
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise _checks.invalid("source", "a path or a model's name", source)
+        raise checks.invalid("source", "a path or a model's name", source)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise InvalidArgumentError(f"progress must be a bool or a callable, not {progress!r}")
 

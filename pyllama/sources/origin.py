@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from pyllama._progress import Progress
+from pyllama._base.progress import Progress
 from pyllama.sources import gguf_names
 
 
@@ -34,7 +34,7 @@ class Origin(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class Address:
     """What a source says: an origin, and perhaps one file of it or else a quantization."""
 
     origin: Origin

@@ -6,29 +6,29 @@ from pathlib import Path, PurePosixPath
 from pyllama.errors import ModelError
 from pyllama.sources import gguf_names, layout, models
 from pyllama.sources.conversion import Conversion, read_config
-from pyllama.sources.origin import Origin, Place, fetch_gguf
+from pyllama.sources.origin import Address, Origin, fetch_gguf
 from pyllama.sources.upstream import catalogue
 
 _PREFERENCE = ("F16", "BF16", "F32", "Q8_0")  # a projector is small, and quantizing it hurts
 _NAMELESS = ("", "MODEL")
 
 
-def find(place: Place) -> Path | None:
+def find(place: Address) -> Path | None:
     origin, model = place.origin, models.ready_file(place)
     if model is not None and gguf_names.is_projector(model):
         return fetch_gguf(origin, model, place.progress)
-    # A checkpoint counts as a file that bears its folder's name.
+    # A safetensors model counts as a file that bears its folder's name.
     whole, anchor = origin.widened(model or f"{Path(origin.label).name}.gguf")
     if (name := _beside(whole, anchor)) is not None:
         return fetch_gguf(whole, name, place.progress)
-    if place.file is None and _is_multimodal_checkpoint(origin):
+    if place.file is None and _is_multimodal_model(origin):
         return Conversion(origin, None, projector=True).cached(place.progress)
     return None
 
 
-def _is_multimodal_checkpoint(origin: Origin) -> bool:
+def _is_multimodal_model(origin: Origin) -> bool:
     return (
-        layout.is_checkpoint(origin.names)
+        layout.is_safetensors_model(origin.names)
         and layout.has_processor(origin.names)
         and catalogue.has_projector(read_config(origin))
     )

@@ -1,4 +1,4 @@
-"""The JSON files of a checkpoint, read with errors that name the file and the key."""
+"""The JSON files of a safetensors model, read with errors that name the file and the key."""
 
 import json
 from dataclasses import dataclass

@@ -5,6 +5,7 @@ Run this file to record additions in released.txt. It never removes a fact.
 
 import dataclasses
 import dis
+import functools
 import importlib
 import inspect
 import re
@@ -16,6 +17,8 @@ import click
 import typing_extensions
 
 RELEASED = Path(__file__).with_name("released.txt")
+REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
+HIDDEN = {"pl.Turn.give_way"}  # for Conversation alone, so the reference filters it out
 MODULES = ["", ".backends", ".capi", ".compat", ".ray", ".samplers", ".server", ".sources"]
 PROTOCOLS = {
     f"__{name}__"
@@ -58,16 +61,29 @@ def current():
 
 
 def shown(facts):
-    """Those whose own name is in the manual's code, as a word."""
+    """Those that the reference generates, and those whose own name is a word of the manual's code."""
     root = Path(__file__).parents[2]
     manual = "".join(p.read_text("utf-8") for p in [root / "README.md", *root.glob("docs/**/*.md")])
     words = set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual))))
 
     def is_shown(name):
         *owners, own = re.findall(r"\w+", name)
-        return (owners[-1] if own in PROTOCOLS else own) in words or name[0].isupper()
+        is_written = (owners[-1] if own in PROTOCOLS else own) in words or name[0].isupper()
+        return name not in HIDDEN and (is_written or is_generated(name))
 
     return {name: about for name, about in facts.items() if is_shown(name)}
+
+
+def is_generated(name):
+    """Whether a directive of the reference names it, or what it is a member or a subcommand of."""
+    return any(re.match(rf"{re.escape(owner)}($|[. ])", name) for owner in directives())
+
+
+@functools.cache
+def directives():
+    pages = "".join(page.read_text("utf-8") for page in REFERENCE.glob("*.md"))
+    objects = [f"pl.{path}" for path in re.findall(r"(?m)^::: pyllama\.(\S+)", pages)]
+    return objects + re.findall(r":prog_name: (\w+)", pages)
 
 
 def released():

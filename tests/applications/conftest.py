@@ -1,13 +1,13 @@
 import pytest
 
-from pyllama import _machine
+from pyllama._base import machine
 
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
     """Makes the process seem to be in a control group, given the files under /sys/fs/cgroup."""
     root = tmp_path / "root"
-    monkeypatch.setattr(_machine, "_ROOT", root)
+    monkeypatch.setattr(machine, "_ROOT", root)
 
     def enter(files, membership="0::/"):
         paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}

@@ -13,9 +13,10 @@ from support import SMOLLM, TESTS, run_python
 from tiny_models import ARCHITECTURES, KINDS, N_EMBD, tiny_model
 
 import pyllama as pl
-from pyllama import _machine
-from pyllama.core import fitting, gauge
-from pyllama.core.loading import Loader
+from pyllama._base import machine
+from pyllama.core.context import fitting, gauge
+from pyllama.core.model.loading import Loader
+from pyllama.core.model.model import loaded
 
 MIB = 2**20
 ON_CPU = {"gpu_layers": 0, "threads": 1}
@@ -93,7 +94,7 @@ def test_free_memory_is_the_least_of_the_hosts_and_each_groups(
 ):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**6))
     container(files, membership)
-    assert _machine.free_memory() == free
+    assert machine.free_memory() == free
 
 
 def test_inspect_counts_the_cache():
@@ -152,13 +153,13 @@ def test_an_encoders_default_length_fits(leave):
 def test_checkpoints_take_a_share_of_what_is_left(leave):
     leave(40 * MIB)
     with pl.LLM(long_model("mamba"), **ON_CPU) as llm:
-        assert llm._worker.scheduler.cache._allowance.size == 10 * MIB
+        assert llm._host.worker.scheduler.cache.allowance.size == 10 * MIB
 
 
 def test_the_gpus_are_fitted_for_the_pool_that_was_asked_for():
     for sizes, tokens in [({"n_ctx": 300}, 600), ({"n_ctx": 300, "cache_tokens": 900}, 900)]:
         with pl.LLM(long_model(), **sizes, **ON_CPU) as llm:
-            assert llm.model._settings["fit_tokens"] == tokens
+            assert loaded(llm.model).settings["fit_tokens"] == tokens
 
 
 @pytest.mark.parametrize("task", [pl.Context, pl.LLM, pl.Embedder])

@@ -7,7 +7,7 @@ import sys
 import venv
 
 import pytest
-from sources.tiny_checkpoints import edit_json, write_checkpoint
+from sources.references.tiny_checkpoints import edit_json, write_checkpoint
 from support import EXACT, TESTS
 from tiny_models import tiny_model
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from abi.toolchain import SHARED, build
-from abi.toolchain import run_python as run_isolated
+from capi.toolchain import SHARED, build
+from capi.toolchain import run_python as run_isolated
 from support import run_python
 from tiny_models import tiny_model
 

@@ -8,7 +8,7 @@ from support import EXACT, needs_torch, run_python
 from tiny_models import tiny_model
 
 import pyllama as pl
-from pyllama import _cache
+from pyllama._base import folders
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ print(json.dumps(seen))
 @pytest.fixture
 def stock():
     commit = pl.system_info().commit[:7]
-    built = sorted(_cache.folder("peers").glob(f"{commit}-*/bin/libllama.so"))
+    built = sorted(folders.folder("peers").glob(f"{commit}-*/bin/libllama.so"))
     if not built or sys.platform != "linux":
         pytest.skip("there is no stock build: benchmarks/against_llama_bench.py makes one")
     return built[0]

@@ -11,10 +11,10 @@ from support import EXACT, Gate, wait_until
 from tiny_models import tiny_model
 
 import pyllama as pl
-from pyllama import _machine
+from pyllama._base import machine
 from pyllama.capi import lib
 
-needs_two = pytest.mark.skipif(_machine.busy_cpus() < 2, reason="needs two cores")
+needs_two = pytest.mark.skipif(machine.busy_cpus() < 2, reason="needs two cores")
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
 GREEDY = {"temperature": 0, "ignore_eos": True, "cache": False}
 
@@ -62,8 +62,8 @@ V1 = "3:cpu,cpuacct:/docker/abc"
     ],
 )
 def test_the_default_follows_the_quota(small, container, monkeypatch, files, membership, threads):
-    monkeypatch.setattr(_machine, "usable_cpus", lambda: 16)
-    monkeypatch.setattr(_machine, "_physical_cores", lambda: 8)
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 16)
+    monkeypatch.setattr(machine, "_physical_cores", lambda: 8)
     container(files, membership)
     with pl.Context(small, n_ctx=8) as context:
         assert engine_threads(context) == (threads, threads)
@@ -114,7 +114,7 @@ def test_an_llms_threads_change_in_the_middle_of_a_reply(small):
         expected = llm.complete([5, 6], max_tokens=4, **GREEDY).tokens
 
         def watch(logits, history):
-            counts.append(lib.llama_n_threads(llm._worker.scheduler.context.handle))
+            counts.append(lib.llama_n_threads(llm._host.worker.executor.handle.pointer))
 
         sampler = pl.Sampler(watch, gate, pl.samplers.TopK(1))
         stream = llm.stream_complete([5, 6], max_tokens=4, ignore_eos=True, sampler=sampler)
@@ -126,7 +126,7 @@ def test_an_llms_threads_change_in_the_middle_of_a_reply(small):
 
 
 def test_two_models_at_once_answer_as_they_do_in_turn():
-    settings = {**EXACT, "n_ctx": 64, "gpu_layers": 0, "threads": min(_machine.busy_cpus(), 4)}
+    settings = {**EXACT, "n_ctx": 64, "gpu_layers": 0, "threads": min(machine.busy_cpus(), 4)}
     paths = [tiny_model(name, vocab="test") for name in ("llama", "mamba")]
     with pl.LLM(paths[0], **settings) as first, pl.LLM(paths[1], **settings) as second:
         streams = [llm.stream_complete([5, 6], max_tokens=3, **GREEDY) for llm in (first, second)]

@@ -59,7 +59,7 @@ def requests_together_equal_alone(subject):
 def waves_equal_alone(subject):
     sources = [TEXT, OTHER, TAIL, TEXT * 3, SOURCE, TEXT]
     with pl.LLM(subject.model, n_ctx=256, parallel=3, **EXACT) as llm:
-        start = llm._preparer.first_token
+        start = llm._runner.traits.first_token
         for source, reply in zip(sources, llm.complete_many(sources, **GREEDY), strict=True):
             assert (reply.usage.prompt_tokens, reply.usage.cached_tokens) == (len(source), 0)
             for index, entry in enumerate(reply.logprobs):

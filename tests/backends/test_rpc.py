@@ -66,7 +66,7 @@ def test_two_servers_agree_with_the_local_result(two):
 
 def test_splits_experts_and_fitting(two):
     script = """
-        from pyllama.core import placement
+        from pyllama.core.model import placement
 
         *servers, experts = arguments
 
@@ -137,7 +137,7 @@ def test_models_share_a_server_which_is_free_once_they_close(two):
 def test_what_is_not_a_server_raises(two):
     script = """
         import socket, threading
-        from pyllama.core import rpc
+        from pyllama.core.native import rpc
 
         def refused(listener):
             address = "%s:%d" % listener.getsockname()

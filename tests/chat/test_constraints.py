@@ -11,15 +11,15 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 import pytest
-from formats import FORMATS, QWEN, open_llm, says
+from chat.formats import FORMATS, QWEN, open_llm, says
 from support import EXACT, TESTS, TOLERANCE, UPSTREAM, error_from_fresh, run_python
 from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama import samplers
-from pyllama.core.grammar import Reach
-from pyllama.core.sampler import Sampler
-from pyllama.runtime import guidance
+from pyllama.core.sampling.picker import Picker
+from pyllama.core.text.grammar import Reach
+from pyllama.runtime.constraints import guidance
 
 _UUID4 = "0a1b2c3d-0000-4000-8000-00000000000f"
 Rating = Annotated[int, pydantic.Field(ge=1, le=5)]
@@ -166,13 +166,13 @@ def test_nothing_lets_a_forbidden_token_back_in(llm, option):
 
 
 def test_forced_tokens_are_read_as_a_block_and_not_sampled(any_model, monkeypatch):
-    sampled, choose = [], Sampler._choose
-    monkeypatch.setattr(Sampler, "_choose", lambda *given: sampled.append(1) or choose(*given))
+    sampled, choose = [], Picker.choose
+    monkeypatch.setattr(Picker, "choose", lambda *given: sampled.append(1) or choose(*given))
     with pl.LLM(any_model, **EXACT) as llm:
         prompt = llm.render("Hi").tokens
         plain = llm.complete(prompt, schema=Review, temperature=0)
         assert len(sampled) <= 6 < 20 <= len(plain.tokens) == plain.usage.completion_tokens
-        assert plain.tokens[:8] == llm._preparer.renderer.encoder.spell(plain.text)[:8]
+        assert plain.tokens[:8] == llm._runner.renderer().tokenizer.spell(plain.text)[:8]
 
         chunks = list(
             stream := llm.stream_complete(prompt, schema=Review, temperature=0, logprobs=2)
@@ -261,7 +261,7 @@ def test_testing_only_the_likeliest_tokens_changes_nothing(llm, monkeypatch, opt
         ).tokens
 
     quick = tokens()
-    monkeypatch.setattr(Sampler, "_reach", lambda *_: Reach())
+    monkeypatch.setattr(Picker, "_reach", lambda *_: Reach())
     assert quick == tokens()
 
 

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from formats import CHAT_TEMPLATES, QWEN, open_llm, weather
+from chat.formats import CHAT_TEMPLATES, QWEN, open_llm, weather
 
 import pyllama as pl
 

@@ -1,5 +1,5 @@
 import pytest
-from formats import FORMATS, QWEN, open_llm, says, weather
+from chat.formats import FORMATS, QWEN, open_llm, says, weather
 
 THINKERS = [FORMATS[name].template for name in ("qwen3", "ministral", "gpt-oss", "glm", "deepseek")]
 THINKERS += ["Qwen-QwQ-32B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "google-gemma-4-31B-it"]
@@ -20,7 +20,7 @@ SCHEMA = {
 def eager(llm, name):
     """Opens the reasoning if it may, and then never stops by itself."""
     vocab = llm.model.vocab
-    opening = llm._preparer.renderer.encoder.markup(OPENINGS.get(name, ""))
+    opening = llm._runner.renderer().tokenizer.markup(OPENINGS.get(name, ""))
     word = vocab.encode("hm", add_special=False)[0]
 
     def think(logits, history):

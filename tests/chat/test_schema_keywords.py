@@ -82,7 +82,7 @@ def llm():
 
 
 def documented(keyword):
-    rows = (TESTS.parent / "docs" / "constraints.md").read_text("utf-8").splitlines()
+    rows = (TESTS.parent / "docs/guides/constraints.md").read_text("utf-8").splitlines()
     (row,) = (row for row in rows if row.startswith("|") and f"`{keyword}`" in row.split("|")[2])
     return row.split("|")[1].strip()
 

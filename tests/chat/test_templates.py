@@ -1,11 +1,11 @@
 import pytest
-from formats import CHAT_TEMPLATES, QWEN, TEMPLATES, open_llm, says, weather
+from chat.formats import CHAT_TEMPLATES, QWEN, TEMPLATES, open_llm, says, weather
 from support import EXACT
 from tiny_models import CHATML, tiny_model
 
 import pyllama as pl
 from pyllama.chat.tools import tools_of
-from pyllama.core.template import built_in_names
+from pyllama.core.text.template import built_in_names
 
 
 def conversations(text):

@@ -7,14 +7,15 @@ from typing import Annotated
 
 import pydantic
 import pytest
-from formats import ARGUMENTS, FORMATS, QWEN, byte_by_byte, open_llm, qwen_call, says, weather
+from chat.formats import ARGUMENTS, FORMATS, QWEN, byte_by_byte, open_llm, qwen_call, says, weather
 from support import forcing, wait_until
 
 import pyllama as pl
 from pyllama.chat.parsing import Parser
 from pyllama.chat.tools import tools_of
-from pyllama.runtime.channel import Channel, Piece
-from pyllama.tasks import transcript
+from pyllama.llm import transcript
+from pyllama.llm.options import Options
+from pyllama.runtime.channel import Piece
 
 
 def streamed_token_by_token(llm, text, monkeypatch, **options):
@@ -70,11 +71,13 @@ def test_calls_in_each_models_own_syntax(form, tool_choice, monkeypatch):
 def test_a_call_cut_at_any_token_is_never_passed_off_as_whole(form):
     llm = open_llm(form.template)
     tokens = byte_by_byte(llm.model.vocab, form.calls)[:-1]
-    syntax = llm._preparer.render([{"role": "user", "content": "Hi"}], {"tools": [weather]}).syntax
+    renderer, tools = llm._runner.renderer(), tools_of([weather])
+    said = [{"role": "user", "content": "Hi"}]
+    syntax = renderer.render(renderer.inputs(said, tools, Options().presentation, None)).syntax
     for limit in range(len(tokens)):
-        channel = Channel()
-        reading = transcript.Transcript(channel, with_logprobs=False)
-        reading.parser, reading.tools = Parser(syntax, continues=False), tools_of([weather])
+        reading = transcript.Transcript(with_logprobs=False)
+        reading.reader = transcript.Reader(Parser(syntax, continues=False), tools)
+        channel = reading.channel
         for token in tokens[:limit]:
             data = llm.model.vocab.piece(token, special=True)
             channel.put(Piece(data, [token], (), len(data)))

@@ -17,7 +17,7 @@ import pydantic
 import pydantic.networks
 import pydantic.types
 import pytest
-from formats import FORMATS, open_llm, says
+from chat.formats import FORMATS, open_llm, says
 from pydantic import AliasChoices, AliasPath, Field
 from support import EXACT
 from tiny_models import tiny_model
@@ -141,7 +141,7 @@ def test_what_is_written_is_a_value(llm, name):
 
 def written(llm, schema, text):
     """The value, if the constraint lets a model write exactly this."""
-    pieces, data = llm.model.vocab._all_pieces(), text.encode()
+    pieces, data = llm.model.vocab.pieces(), text.encode()
     parts = [(token, piece) for token, piece in enumerate(pieces) if piece and piece in data]
 
     def wanting(logits, history):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.chat import validation
-from pyllama.chat.schemas import Schema
+from pyllama.chat.schemas import validation
+from pyllama.chat.schemas.schema import Schema
 
 TRAP, BAIT = "^(a+)+$", "a" * 27 + "b"  # `re` needs seconds, and twice as long for each more
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -35,7 +35,7 @@ def problem(schema, value):
         ({"patternProperties": {TRAP: {}}, "unevaluatedProperties": False}, {BAIT: 1}, "cannot be"),
         ({"items": {"$schema": DRAFT_7, "pattern": TRAP}}, [BAIT], "does not match"),
         ({"$ref": "#/default", "default": {"$schema": DRAFT_7, "pattern": TRAP}}, BAIT, "does not"),
-        ({"not": {"pattern": "^((?=a)a+)+$"}}, BAIT, "backtracks too much"),
+        ({"not": {"pattern": "^(a|a)+$"}}, BAIT, "backtracks too much"),
     ],
 )
 def test_no_pattern_is_run_by_re(schema, value, cause, monkeypatch):
@@ -57,7 +57,20 @@ def test_a_literal_may_name_a_dialect(keyword):
 
 @pytest.mark.parametrize(
     ("pattern", "good", "bad"),
-    [(r"^(?!\.)\S+@", "a@b", ".a@b"), (r"^\p{Lu}", "Łódź", "łódź"), (r"^\d$", "3", "٣")],
+    [
+        (r"^(?!\.)\S+@", "a@b", ".a@b"),
+        (r"^\p{Lu}", "Łódź", "łódź"),
+        (r"^\d$", "3", "٣"),
+        (r"^[\W]$", "é", "_"),
+        (r"^[\D]$", "٣", "3"),
+        (r"^[^\W_]+$", "a1", "é"),
+        (r"^\s$", "\ufeff", "a"),
+        (r"[\u{41}-\x{5A}]", "Q", "q"),
+        (r"\cJ", "\n", "J"),
+        ("^a{e}$", "a{e}", "b"),
+        (r"^a{2}\b", "aaé", "aaa"),
+        (r"^\\d$", r"\d", "1"),
+    ],
 )
 def test_patterns_are_ecmascripts(pattern, good, bad):
     assert problem({"pattern": pattern}, good) == ""

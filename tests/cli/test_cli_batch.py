@@ -15,11 +15,11 @@ from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
 import pyllama as pl
-from pyllama.tasks import text_files
-from pyllama.tasks.batching.answers import answers
-from pyllama.tasks.batching.requests import Defaults
-from pyllama.tasks.batching.results_file import Results
-from pyllama.tasks.batching.stamps import Stamps
+from pyllama.cli import text_files
+from pyllama.cli.batching.answers import answers
+from pyllama.cli.batching.requests import Defaults
+from pyllama.cli.batching.results_file import Results
+from pyllama.cli.batching.stamps import Stamps
 
 OUT = Path("out.jsonl")
 

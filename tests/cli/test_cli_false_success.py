@@ -13,8 +13,8 @@ from tiny_lora import tiny_lora
 from tiny_models import CHATML, tiny_model
 
 import pyllama as pl
+from pyllama.cli.batching.results_file import Results
 from pyllama.cli.chat_session import Session
-from pyllama.tasks.batching.results_file import Results
 
 OUT = Path("out.jsonl")
 SCHEMA = {"type": "array", "items": {"const": "so on and so on"}, "minItems": 3, "maxItems": 3}

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import re
 import shlex
 import signal
 import unicodedata
@@ -29,13 +28,19 @@ def test_help_imports_nothing_slow():
     assert not slow & set(run_python(script).split())
 
 
-def test_the_manual_has_every_command_and_flag():
-    manual = (TESTS.parent / "docs/command-line.md").read_text("utf-8")
-    elsewhere = {"serve", "backend", "doctor", "rpc"}
-    for name, command in commands.commands.items():
-        assert f"`{name}`" in manual
-        flags = {flag for option in command.params for flag in option.opts if flag[0] == "-"}
-        assert name in elsewhere or flags <= set(re.findall(r"-[\w-]+", manual))
+def with_subcommands(command):
+    yield command
+    for inner in getattr(command, "commands", {}).values():
+        yield from with_subcommands(inner)
+
+
+def test_every_command_and_flag_has_help_for_the_manual():
+    assert ":module: pyllama.cli\n" in (TESTS.parent / "docs/reference/commands.md").read_text(
+        "utf-8"
+    )
+    for command in with_subcommands(commands):
+        flags = [param for param in command.params if param.param_type_name == "option"]
+        assert [each.name for each in (command, *flags) if each.hidden or not each.help] == []
 
 
 def test_help_and_version(cli):

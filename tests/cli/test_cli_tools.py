@@ -10,9 +10,9 @@ from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
-from pyllama.cli import encoders
-from pyllama.core.context import Context
-from pyllama.tasks import bench as benchmarks
+from pyllama.cli.subcommands import encoders
+from pyllama.core.context.context import Context
+from pyllama.llm import bench as benchmarks
 
 TEXTS = ["the cat sat", "a dog \x1b[2J ran", "rain"]
 PIPED = "\ufeff" + "\r\n\r\n".join(TEXTS)

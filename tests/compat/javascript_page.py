@@ -4,7 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
-from pyllama.compat._convert import TABLES
+from pyllama.compat.conversion import TABLES
 
 PAGE = Path(__file__).parents[2] / "docs" / "from-javascript.md"
 

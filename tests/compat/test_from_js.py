@@ -9,8 +9,8 @@ from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama.compat import from_js
-from pyllama.compat._convert import TABLES
-from pyllama.tasks.setup import LLMOptions
+from pyllama.compat.conversion import TABLES
+from pyllama.core.model.settings import TaskSettings
 
 CASES = {"load": LOAD, "completion": COMPLETION}
 
@@ -34,7 +34,7 @@ def test_each_option_converts_or_is_refused_by_name(kind):
 def test_each_load_keyword_is_one_that_its_class_takes():
     for options, keywords in (case for case in LOAD if case[1] != REFUSED):
         task = pl.Embedder if options.get("embedding") else pl.LLM
-        known = {*inspect.signature(task).parameters, *LLMOptions.__annotations__}
+        known = {*inspect.signature(task).parameters, *TaskSettings.__annotations__}
         assert keywords.keys() <= known, options
 
 
@@ -121,7 +121,7 @@ def test_a_mask_has_numbers_and_ranges():
 
 def test_a_variant_stands_for_its_backends_devices(monkeypatch):
     gpu = pl.Device("Vulkan0", "", "gpu", "Vulkan", 1, 1)
-    monkeypatch.setattr("pyllama.compat._loading.devices", lambda: [gpu])
+    monkeypatch.setattr("pyllama.compat.loading.devices", lambda: [gpu])
     assert from_js({"lib_variant": "vulkan"}) == {"devices": ["Vulkan0"]}
     with pytest.raises(pl.BackendError, match="lib_variant='cuda'"):
         from_js({"lib_variant": "cuda"})

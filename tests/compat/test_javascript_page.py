@@ -13,7 +13,7 @@ from support import EXACT
 from tiny_models import tiny_model
 
 import pyllama as pl
-from pyllama.tasks.setup import LLMOptions
+from pyllama.core.model.settings import TaskSettings
 
 TEXT = PAGE.read_text("utf-8")
 SPAN = re.compile(r"`([^`\n]+)`")
@@ -71,7 +71,7 @@ def keywords_of(*functions):
     """With those of the tables, for a function that takes any."""
     parameters = [p for f in functions for p in inspect.signature(f).parameters.values()]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    tables = (LLMOptions, pl.ChatOptions, pl.CompleteOptions) if takes_any else ()
+    tables = (TaskSettings, pl.ChatOptions, pl.CompleteOptions) if takes_any else ()
     return {*(p.name for p in parameters), *(name for t in tables for name in t.__annotations__)}
 
 

@@ -3,7 +3,7 @@ from support import EXACT
 from tiny_heads import bert
 
 import pyllama as pl
-from pyllama.core.pooler import Pooler
+from pyllama.encoders.pooler import Pooler
 
 
 @pytest.fixture

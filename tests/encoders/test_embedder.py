@@ -86,7 +86,7 @@ def test_packs_are_nearly_full_and_only_a_lone_text_exceeds_one(steps):
 def test_order_holds_across_the_windows_that_are_sorted(embedder, monkeypatch):
     texts = mixed_texts()
     expected = embedder.embed(texts)
-    monkeypatch.setattr("pyllama.tasks.encoding.packing._SORTED_TOKENS", 100)
+    monkeypatch.setattr("pyllama.encoders.packing._SORTED_TOKENS", 100)
     assert_close(embedder.embed(texts), expected)
 
 

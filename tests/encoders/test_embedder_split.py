@@ -7,7 +7,7 @@ from support import EXACT
 from tiny_heads import bert, qwen3_reranker, words
 
 import pyllama as pl
-from pyllama.tasks.encoding.splitting import split
+from pyllama.encoders.splitting import split
 
 PARTS = ["Tide", "unbelievably", "Zürich", "東京", "🦙", "x" * 40, ".", " ", " ", "\n\n", "   "]
 

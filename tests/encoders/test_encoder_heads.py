@@ -128,7 +128,7 @@ def test_bad_arguments_are_named(reranker, arguments, options, message):
 
 
 def test_a_head_that_another_converter_has_cut_is_refused():
-    with pytest.raises(pl.UnsupportedError, match="original checkpoint"):
+    with pytest.raises(pl.UnsupportedError, match="original safetensors model"):
         pl.Reranker(bert_head(("LABEL_0",), None), **EXACT)
 
 

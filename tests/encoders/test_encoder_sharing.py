@@ -16,7 +16,7 @@ from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama.capi import _native
-from pyllama.core.pooler import Pooler
+from pyllama.encoders.pooler import Pooler
 
 MANY = ["salt " * 200] * 2000
 
@@ -115,18 +115,18 @@ def test_an_exception_in_progress_reaches_the_caller(embedder):
 def test_ctrl_c_stops_a_step_under_way():
     script = """
         import json, signal, sys
-        from pyllama.core.pooler import Pooler
+        from pyllama.core.context.executor import Executor
         import pyllama as pl
 
         embedder = pl.Embedder(sys.argv[1], **json.loads(sys.argv[2]))
-        before, read, finished = embedder.embed("tide"), Pooler.read, []
+        before, read, finished = embedder.embed("tide"), Executor.run, []
 
         def interrupted(*arguments):
-            Pooler.read = read
+            Executor.run = read
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             finished.append(read(*arguments) is not None)
 
-        Pooler.read = interrupted
+        Executor.run = interrupted
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         try:
             embedder.embed(sys.stdin.read())
@@ -138,7 +138,7 @@ def test_ctrl_c_stops_a_step_under_way():
 
 
 def test_closing_stops_a_step_under_way(monkeypatch):
-    embedder, process, statuses = pl.Embedder(slow_model(), **SLOW), _native.process, []
+    embedder, process, statuses = pl.Embedder(slow_model(), **SLOW), _native.step, []
 
     def process_while_closing(*arguments):
         closing.start()
@@ -146,7 +146,7 @@ def test_closing_stops_a_step_under_way(monkeypatch):
         return statuses[-1]
 
     closing = threading.Timer(0.1, embedder.close)
-    monkeypatch.setattr(_native, "process", process_while_closing)
+    monkeypatch.setattr(_native, "step", process_while_closing)
     with pytest.raises(pl.ClosedError, match="this Embedder is closed"):
         embedder.embed(ONE_LONG_TEXT)
     closing.join()
@@ -177,6 +177,7 @@ def test_closing_the_model_first_ends_calls(steps):
 
 def test_a_dropped_task_frees_its_thread_and_files_without_the_collector():
     process, path = psutil.Process(), bert_head_file()[0]
+    gc.collect()  # what earlier tests left would close files meanwhile
     files, threads = process.num_fds(), set(threading.enumerate())
     gc.disable()
     try:
@@ -185,13 +186,13 @@ def test_a_dropped_task_frees_its_thread_and_files_without_the_collector():
         model = reranker.model
         del reranker
         wait_until(lambda: model.closed and set(threading.enumerate()) <= threads)
-        assert process.num_fds() == files
+        wait_until(lambda: process.num_fds() <= files)
     finally:
         gc.enable()
 
 
 def test_memory_grows_only_by_the_result(embedder, monkeypatch):
-    monkeypatch.setattr("pyllama.tasks.encoding.packing._SORTED_TOKENS", 2000)
+    monkeypatch.setattr("pyllama.encoders.packing._SORTED_TOKENS", 2000)
 
     def beyond_the_result(count):
         texts = ["salt " * 20] * count

@@ -2,7 +2,7 @@
 
 import re
 
-import pyllama as pl
+from pyllama.llm.runner import Runner
 
 
 def spell(vocab, text):
@@ -15,17 +15,17 @@ def spell(vocab, text):
 
 
 def scripted(*texts, before_token=lambda request, index: None):
-    """A stand-in for `LLM.stream_chat` that only adds a sampler, which writes each text in turn."""
-    requests, stream_chat = enumerate(texts), pl.LLM.stream_chat
+    """A stand-in for `Runner.start` that only adds a sampler, which writes each text in turn."""
+    requests, start = enumerate(texts), Runner.start
 
-    def stream(llm, messages, **options):
+    def stream(runner, prepare, messages, options):
         request, text = next(requests)
-        tokens = spell(llm.model.vocab, text)
+        tokens = spell(runner.model.vocab, text)
 
         def say(logits, history):
             before_token(request, len(history))
             logits[tokens[len(history)]] = 1000
 
-        return stream_chat(llm, messages, sampler=say, **options)
+        return start(runner, prepare, messages, options.updated({"sampler": say}))
 
     return stream

@@ -64,7 +64,8 @@ def drive(window):
     print(shown().replace("word ", ""))
     window.destroy()
 
-pl.LLM.stream_chat = scripted("Once upon a time", "Hello.", "", before_token=hold)
+from pyllama.llm.runner import Runner
+Runner.start = scripted("Once upon a time", "Hello.", "", before_token=hold)
 chat_window.ChatWindow.mainloop = drive
 sys.stderr = sys.stdout  # for the progress bar
 chat_window.main(sys.argv[1:2])

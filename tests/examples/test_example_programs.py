@@ -14,12 +14,13 @@ from support import EXACT, SMOLLM, TOLERANCE, UPSTREAM, fresh_logprobs, needs_to
 from tiny_models import KINDS, tiny_model
 
 import pyllama as pl
+from pyllama.llm.runner import Runner
 
 
 def test_the_manual_lists_every_example(examples):
-    page = (examples.parent / "docs" / "examples.md").read_text("utf-8")
+    page = (examples.parent / "docs/guides/examples.md").read_text("utf-8")
     names = [path.name for path in examples.iterdir() if path.is_file()]
-    assert names and [name for name in names if f"(../examples/{name})" not in page] == []
+    assert names and [name for name in names if f"`examples/{name}`" not in page] == []
 
 
 # Beam search
@@ -144,7 +145,7 @@ def test_the_assistants_tools_are_run(run, monkeypatch):
         call % ("weekday", '{"day": "2024-03-01"}'),
         "On a Friday.",
     )
-    monkeypatch.setattr(pl.LLM, "stream_chat", replies)
+    monkeypatch.setattr(Runner, "start", replies)
     model = tiny_model("llama", template=template, extra_tokens=markers)
     lines = run("tool_assistant", model, "What day is ten days after 20 February 2024?")
     assert [line.split()[1] for line in lines[:4]] == [

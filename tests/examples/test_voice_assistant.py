@@ -16,6 +16,7 @@ from support import SMOLLM, needs_torch
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama.llm.runner import Runner
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_it_speaks_while_it_writes_and_resumes_without_reading(voice, run, monke
 
     reply = "Hello. It is 3.5 km!\nShall we walk?"
     replies = scripted(reply, "Good", before_token=wait_for_the_first_sentence)
-    monkeypatch.setattr(pl.LLM, "stream_chat", replies)
+    monkeypatch.setattr(Runner, "start", replies)
     monkeypatch.setattr(voice, "hear", lambda whisper, recordings: next(questions))
     monkeypatch.setattr(voice, "say", say)
     command = ["voice_assistant", tiny_model("llama"), "--saved", tmp_path / "voice.chat"]

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import pyllama as pl
-from pyllama.core import adapters, options, stages
+from pyllama.core.model import adapters, settings
+from pyllama.core.sampling import stages
 
 NEVER_VALID = [
     *[2**31, 2**32 + 1, -(2**31) - 1, -(2**63), 2**64, 10**5000, np.int64(2**40), np.uint64(2**63)],
@@ -93,9 +94,9 @@ def harmless_calls(context, files):
 
 def opening_calls(model):
     """These cost milliseconds each."""
-    local = options.ModelOptions.__annotations__.keys() - {"rpc"}
+    local = settings.ModelSettings.__annotations__.keys() - {"rpc"}
     sizes = {"n_ctx": 16, "n_seq": 2, "cache_tokens": None}
-    compute = dict.fromkeys(options.ContextOptions.__annotations__) | {"threads": 1}
+    compute = dict.fromkeys(settings.ContextSettings.__annotations__) | {"threads": 1}
     return [
         Call(_load, {"source": model.path, **dict.fromkeys(sorted(local))}),
         *[Call(_open_and_read, {"model": model, **sizes, **compute})] * 3,

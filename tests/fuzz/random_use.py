@@ -32,8 +32,8 @@ from tiny.files import new_path, write
 from tiny_models import KINDS, N_EMBD
 
 import pyllama as pl
-from pyllama.core import adapters
-from pyllama.core.stepper import Stepper
+from pyllama.core.context.context import executor_of
+from pyllama.core.model import adapters
 
 PICK = st.integers(0, 2)
 PERCENT = st.sampled_from([0, 0, 5, 30, 50, 70, 90, 99, 100, 100, 130])
@@ -54,6 +54,20 @@ BURST = 100
 
 counts = Counter()
 """Calls on the objects under test. Those that check them, or build references, are not counted."""
+
+
+class Blending(pl.Context):
+    """Its steps take adapters, as a scheduler's do."""
+
+    blend = adapters.Blend()
+
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        run = (executor := executor_of(self)).run
+        executor.run = lambda step, *flags: run(step._replace(adapters=self.blend), *flags)
+
+    def use(self, blend):
+        self.blend = blend
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,7 @@ class Sequence:
 
     def fresh_logits(self, model):
         """None where a sliding window dropped other cells than it did in the context under test."""
-        with Stepper(model, n_ctx=2048, swa_full=True, **EXACT) as context:
+        with Blending(model, n_ctx=2048, swa_full=True, **EXACT) as context:
             for verb, *arguments in self.recipe:
                 if verb == "read":
                     context.use(arguments[1])
@@ -118,7 +132,7 @@ class RandomUse(RuleBasedStateMachine):
 
     def open(self, n_ctx, n_seq, n_ubatch, small_pool, swa_full, lengths):
         self.context = call(
-            Stepper,  # a Context that also takes adapters
+            Blending,
             self.model,
             n_ctx=n_ctx,
             n_seq=n_seq,

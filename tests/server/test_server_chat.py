@@ -224,7 +224,9 @@ def test_parse_and_json_mode(client, llm):
 
 def test_no_time_goes_on_validating_what_the_client_will_parse(client, llm, monkeypatch):
     loaded = []
-    monkeypatch.setattr("pyllama.chat.schemas.Schema.load", lambda self, text: loaded.append(text))
+    monkeypatch.setattr(
+        "pyllama.chat.schemas.schema.Schema.load", lambda self, text: loaded.append(text)
+    )
     llm.say(*calling("Oslo"))
     assert ask(client, tools=[WEATHER]).choices[0].finish_reason == "tool_calls"
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 1}}}
@@ -247,7 +249,7 @@ def test_an_inline_image(client, llm, monkeypatch):
     expected = llm.chat(["What?", pl.Image(image)], **GREEDY)
     assert answer.choices[0].message.content == expected.text != llm.chat("What?", **GREEDY).text
 
-    monkeypatch.setattr("pyllama.server.chat.MAX_MEDIA_BYTES", 2 * 32 * 32 * 3)
+    monkeypatch.setattr("pyllama.dialects.chat_completions.MAX_MEDIA_BYTES", 2 * 32 * 32 * 3)
     with pytest.raises(openai.BadRequestError, match=r"content\[5\].* over the limit"):
         ask(client, [{"role": "user", "content": parts * 4}], **GREEDY)
 

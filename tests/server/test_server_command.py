@@ -13,7 +13,7 @@ from tiny_lora import tiny_lora
 
 import pyllama as pl
 from pyllama import cli
-from pyllama.cli.serve import _name
+from pyllama.cli.subcommands.serve import _name
 from pyllama.server import listening
 
 

@@ -11,9 +11,9 @@ import pytest
 from serving import BRIEF, CHAT, HELLO, Directed, error_of, running
 from support import Gate, wait_until
 
-from pyllama.core.media import Image
-from pyllama.core.pooler import Pooler
-from pyllama.core.vocab import Vocab
+from pyllama.core.media.image import Image
+from pyllama.core.text.vocab import Vocab
+from pyllama.encoders.pooler import Pooler
 from pyllama.server import bodies, create_app, listening
 
 ENDLESS = {"messages": HELLO, "ignore_eos": True}

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from serving import BRIEF, CHAT, HELLO, VALID, WEATHER, error_of, running
 
 import pyllama as pl
-from pyllama.server import bodies, create_app, fields
-from pyllama.server.errors import Refusal
+from pyllama.dialects import fields
+from pyllama.dialects.errors import Refusal
+from pyllama.server import bodies, create_app
 
 BAD = [
     (CHAT, {"messages": None}, "messages", "required"),
@@ -97,7 +98,7 @@ def test_each_of_openais_fields_is_honoured_ignored_or_refused(ours, theirs):
 
 
 def test_the_fields_that_are_passed_on_are_the_librarys_options():
-    assert set(fields.Options.model_fields) <= set(pl.GenerationOptions.__annotations__)
+    assert set(fields.PassedOn.model_fields) <= set(pl.GenerationOptions.__annotations__)
 
 
 def test_nulls_and_harmless_fields_change_nothing(server, llm):
@@ -164,13 +165,19 @@ def test_a_bad_body(body, words, server):
     assert words in error_of(server.http.post("/tokenize", content=body), 400)["message"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_body_as_an_editor_saves_it_and_curl_sends_it(encoding, server):
     form = {"content-type": "application/x-www-form-urlencoded"}
     response = server.http.post(
         "/tokenize", content='{"content":\r\n"é"}\r\n'.encode(encoding), headers=form
     )
     assert response.json() == server.post("/tokenize", content="é").json()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_a_body_in_another_encoding_is_told_so(encoding, server):
+    response = server.http.post("/tokenize", content='{"content": "é"}'.encode(encoding))
+    assert "UTF-8" in error_of(response, 400)["message"]
 
 
 @settings(max_examples=25)

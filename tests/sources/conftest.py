@@ -1,7 +1,7 @@
 import pytest
 from huggingface_hub import constants, hf_api
+from sources.references.tiny_checkpoints import write_checkpoint
 from stand_in_hub import StandInHub
-from tiny_checkpoints import write_checkpoint
 
 
 @pytest.fixture(autouse=True)

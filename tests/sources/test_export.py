@@ -6,12 +6,13 @@ from subprocess import PIPE, Popen
 import gguf
 import psutil
 import pytest
-from gguf_summary import metadata, summarize
+from sources.references.gguf_summary import metadata, summarize
+from sources.references.tiny_checkpoints import edit_json
 from support import wait_until
-from tiny_checkpoints import edit_json
 
 from pyllama.errors import InvalidArgumentError, ModelError
-from pyllama.sources import child, convert, quantize, resolve
+from pyllama.sources import convert, quantize, resolve
+from pyllama.sources.upstream import child
 
 PAUSING = """
 import sys
@@ -80,6 +81,13 @@ def test_quantize_in_place_with_progress(checkpoint, old, f16, monkeypatch, capf
     assert (seen[0], seen[-1], seen) == (0, 1, sorted(seen))
     assert len(set(seen)) == 1 + len(expected[1])
     assert capfd.readouterr() == ("", "")
+
+
+def test_quantizing_over_a_link_spares_its_target(f16, tmp_path):
+    before = f16.read_bytes()
+    (link := tmp_path / "link.gguf").symlink_to(f16)
+    quantize(link, link, "Q8_0")
+    assert f16.read_bytes() == before != link.read_bytes()
 
 
 def test_only_q8_0_is_quantized_again(checkpoint, old, tmp_path):
@@ -157,7 +165,7 @@ def test_a_child_ends_with_its_parent(tmp_path):
         (None, "F16", "dst must be"),
         ("gone/a.gguf", "F16", "cannot write .*gone"),
         (".", "F16", "is a folder"),
-        ("tiny/model.safetensors", "F16", "names a checkpoint's file"),
+        ("tiny/model.safetensors", "F16", "names a safetensors model's file"),
     ],
 )
 def test_bad_arguments(job, tmp_path, monkeypatch, dst, kind, message):
@@ -170,7 +178,7 @@ def test_bad_arguments(job, tmp_path, monkeypatch, dst, kind, message):
 def test_what_convert_refuses(checkpoint, f16, old):
     with pytest.raises(ModelError, match="use quantize"):
         convert(f16, old)
-    with pytest.raises(ModelError, match="holds no checkpoint"):
+    with pytest.raises(ModelError, match="holds no safetensors model"):
         convert(old.parent, old)
     with pytest.raises(InvalidArgumentError, match="ends in :F16"):
         convert(f"{checkpoint}:F16", old, "Q8_0")

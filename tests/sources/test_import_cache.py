@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from subprocess import PIPE, Popen
 
 import pytest
-from tiny_checkpoints import write_checkpoint
+from sources.references.tiny_checkpoints import write_checkpoint
 
 from pyllama.errors import ModelError
 from pyllama.sources import cache, resolve

@@ -1,10 +1,10 @@
 import pytest
-from gguf_summary import SMOLVLM
 from huggingface_hub import constants
+from sources.references.gguf_summary import SMOLVLM
+from sources.references.tiny_checkpoints import write_json
 from support import needs_torch
-from tiny_checkpoints import write_json
 
-from pyllama.core.header import Header
+from pyllama.core.model.files.header import Header
 from pyllama.errors import ModelError
 from pyllama.sources import resolve, resolve_projector
 

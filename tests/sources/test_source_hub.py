@@ -5,7 +5,7 @@ import sys
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
-from tiny_checkpoints import edit_json, write_checkpoint, write_json
+from sources.references.tiny_checkpoints import edit_json, write_checkpoint, write_json
 
 from pyllama.errors import ModelError
 from pyllama.sources import resolve

@@ -6,16 +6,16 @@ import sys
 
 import pytest
 from gguf import PoolingType
-from gguf_summary import SMOLLM2
 from huggingface_hub import hf_hub_download
+from sources.references.gguf_summary import SMOLLM2
+from sources.references.tiny_checkpoints import edit_json, write_checkpoint, write_json
+from sources.references.tiny_families import write_modules
 from support import needs_torch
-from tiny_checkpoints import edit_json, write_checkpoint, write_json
-from tiny_families import write_modules
 
-from pyllama.core.header import Header
+from pyllama.core.model.files.header import Header
 from pyllama.errors import ModelError
 from pyllama.sources import layout, resolve
-from pyllama.sources.importer.checkpoint import Checkpoint
+from pyllama.sources.importer.safetensors_model import SafetensorsModel
 from pyllama.sources.upstream import staging
 
 OWN_TOKENIZER = {"AutoTokenizer": ["own.OwnTokenizer", None]}
@@ -77,7 +77,7 @@ def test_the_staged_copy_has_only_data(dream, tmp_path):
     write_json(dream / "vocab.json", {"auto_map": 7})
     (dream / "pytorch_model.bin").touch()
     names = layout.read_by_upstream([path.name for path in dream.iterdir()])
-    staging.stage(Checkpoint(dream, "dream"), names, tmp_path / "staged")
+    staging.stage(SafetensorsModel(dream, "dream"), names, tmp_path / "staged")
     staged = {path.name: path.read_text() for path in (tmp_path / "staged").iterdir()}
     assert json.loads(staged.pop("vocab.json")) == {"auto_map": 7}
     assert staged.keys() == {f"{n}.json" for n in ("config", "tokenizer")} | {

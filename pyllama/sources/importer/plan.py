@@ -1,4 +1,4 @@
-"""What a family of models says about a checkpoint: the GGUF file's metadata and tensors."""
+"""What a family of models says about a safetensors model: the GGUF file's metadata and tensors."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ Rearrange = Callable[[NDArray[Any]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Tensor:
+class PlannedTensor:
     """A tensor of the GGUF file, which is not in memory until it is read."""
 
     name: str
@@ -30,7 +30,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Rule:
-    """How one tensor of the checkpoint becomes one of the GGUF file."""
+    """How one tensor of the safetensors model becomes one of the GGUF file."""
 
     source: str
     target: str
@@ -41,24 +41,26 @@ class Rule:
     new_shape: tuple[int, ...] | None = None
     keep_f32: bool = False
 
-    def apply(self, stored: StoredTensor) -> Tensor:
+    def apply(self, stored: StoredTensor) -> PlannedTensor:
         shape = self.new_shape or self.shape
-        return Tensor(self.target, shape, lambda: self.rearrange(stored.read()), self.keep_f32)
+        return PlannedTensor(
+            self.target, shape, lambda: self.rearrange(stored.read()), self.keep_f32
+        )
 
 
 @dataclass(frozen=True)
-class Plan:
+class ImportPlan:
     metadata: Metadata
     vocabulary_size: int
     rules: Sequence[Rule]
-    computed: Sequence[Tensor] = ()
+    computed: Sequence[PlannedTensor] = ()
     rename: Callable[[str], str] = str
-    """Gives a stored tensor the name that the rules know it by, where checkpoints differ."""
+    """Gives a stored tensor the name that the rules know it by, where safetensors models differ."""
     unused: str = ""
     """A pattern for the names of tensors that play no part."""
 
-    def bind(self, stored: Mapping[str, StoredTensor], label: str) -> list[Tensor]:
-        """The tensors to write, if the checkpoint has exactly those that its config implies."""
+    def bind(self, stored: Mapping[str, StoredTensor], label: str) -> list[PlannedTensor]:
+        """The tensors to write, if the safetensors model has exactly those that its config implies."""
         stored = {self.rename(name): tensor for name, tensor in stored.items()}
         for rule in self.rules:
             if rule.source not in stored and not rule.optional:

@@ -1,4 +1,4 @@
-"""Holding the engine's tokens to those of the checkpoint's own tokenizer.
+"""Holding the engine's tokens to those of the model's own tokenizer.
 
 A model that is fed the wrong tokens still answers, only worse, so nobody would notice.
 """
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from pyllama.core.model import ModelFile
-from pyllama.core.wordpiece import tokenizer_from
+from pyllama.core.model.model import ModelFile
+from pyllama.core.text.wordpiece import tokenizer_from
 from pyllama.errors import ModelError
 from pyllama.sources.importer import writer
 from pyllama.sources.importer.plan import Metadata

@@ -1,9 +1,9 @@
-"""The sampling settings that a checkpoint's authors recommend."""
+"""The sampling settings that a safetensors model's authors recommend."""
 
 import numpy as np
 
-from pyllama.sources.importer.checkpoint import Checkpoint
 from pyllama.sources.importer.plan import Metadata
+from pyllama.sources.importer.safetensors_model import SafetensorsModel
 
 # From generation_config.json's keys to those under general.sampling. Of two, the later wins.
 _REALS = {
@@ -20,8 +20,8 @@ _REALS = {
 _INTEGERS = ("top_k", "penalty_last_n", "mirostat")
 
 
-def recommendations(checkpoint: Checkpoint) -> Metadata:
-    given = checkpoint.settings("generation_config.json")
+def recommendations(saved: SafetensorsModel) -> Metadata:
+    given = saved.settings("generation_config.json")
     found: Metadata = {name: given.get(key, float) for key, name in _REALS.items() if key in given}
     found |= {key: np.int32(given.get(key, int)) for key in _INTEGERS if key in given}
     if "sequence" in given:

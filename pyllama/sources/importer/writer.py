@@ -11,9 +11,9 @@ from gguf import GGMLQuantizationType as Encoding
 from gguf import GGUFValueType, LlamaFileType
 from numpy.typing import NDArray
 
-from pyllama._progress import Report
+from pyllama._base.progress import Report
 from pyllama.errors import ModelError
-from pyllama.sources.importer.plan import Metadata, Tensor
+from pyllama.sources.importer.plan import Metadata, PlannedTensor
 from pyllama.sources.importer.safetensors import to_float32
 
 _FILE_TYPES = {
@@ -36,7 +36,7 @@ _VALUES_AT_ONCE = 1 << 18  # encoding makes several float32 copies of what it is
 
 
 def write(
-    path: Path, metadata: Metadata, tensors: Sequence[Tensor], kind: str, report: Report
+    path: Path, metadata: Metadata, tensors: Sequence[PlannedTensor], kind: str, report: Report
 ) -> None:
     write_header(path, metadata, tensors, kind)
     done, total = 0, sum(math.prod(tensor.shape) for tensor in tensors)
@@ -51,7 +51,7 @@ def write(
 
 
 def write_header(
-    path: Path, metadata: Metadata, tensors: Sequence[Tensor] = (), kind: str = "F32"
+    path: Path, metadata: Metadata, tensors: Sequence[PlannedTensor] = (), kind: str = "F32"
 ) -> None:
     values = dict(metadata)
     header = gguf.GGUFWriter(path, arch=str(values.pop("general.architecture")))
@@ -71,20 +71,22 @@ def write_header(
         header.close()
 
 
-def _encoding(tensor: Tensor, kind: str) -> Encoding:
+def _encoding(tensor: PlannedTensor, kind: str) -> Encoding:
     if tensor.keep_f32 or len(tensor.shape) == 1:  # the engine takes norms and biases only as F32
         return Encoding.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[Encoding[kind]]
     return Encoding[kind] if tensor.shape[-1] % block_size == 0 else Encoding.F16
 
 
-def _encoded(tensor: Tensor, encoding: Encoding) -> Iterator[NDArray[Any]]:
+def _encoded(tensor: PlannedTensor, encoding: Encoding) -> Iterator[NDArray[Any]]:
     rows = tensor.read().reshape(-1, tensor.shape[-1])
     step = max(1, _VALUES_AT_ONCE // tensor.shape[-1])
     for start in range(0, len(rows), step):
         values = to_float32(np.ascontiguousarray(rows[start : start + step]))
         if not np.isfinite(values).all():
-            raise ModelError(f"the checkpoint is damaged: {tensor.name} holds NaN or infinity")
+            raise ModelError(
+                f"the safetensors model is damaged: {tensor.name} holds NaN or infinity"
+            )
         yield _encode(values, encoding, tensor.name)
 
 

@@ -3,7 +3,7 @@
 import ast
 from functools import cache
 
-from pyllama.core import engine
+from pyllama.core.native import engine
 from pyllama.sources import architectures
 from pyllama.sources.settings import Settings
 
@@ -17,7 +17,7 @@ def has_projector(config: Settings) -> bool:
 
 
 def _names(config: Settings) -> set[str]:
-    """A multimodal checkpoint may be known by the architecture of one of its parts."""
+    """A multimodal safetensors model may be known by the architecture of one of its parts."""
     parts = (Settings(part, config.where) for part in config.values.values() if type(part) is dict)
     inner = (architectures.name(part) for part in parts if "architectures" in part)
     return {architectures.name(config), *inner}

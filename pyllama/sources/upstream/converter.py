@@ -6,42 +6,42 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from pyllama._progress import Report
-from pyllama.core import engine
+from pyllama._base.progress import Report
+from pyllama.core.native import engine
 from pyllama.errors import ModelError
-from pyllama.sources import architectures, child
+from pyllama.sources import architectures
 from pyllama.sources.importer import sentence_model
-from pyllama.sources.importer.checkpoint import Checkpoint
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.upstream import catalogue, staging
+from pyllama.sources.importer.safetensors_model import SafetensorsModel
+from pyllama.sources.upstream import catalogue, child, staging
 
 _PACKAGES = ("torch", "transformers", "sentencepiece")
 _WRITTEN = re.compile(r"Writing: +(\d+)%")
 _FAILURE = re.compile(r"ERROR:[\w.-]+:(.+)|([\w.]+(?:Error|Exception)\b.*)")
-_NEVER_RUN = "pyllama never runs a checkpoint's code. Use a GGUF version of this model"
+_NEVER_RUN = "pyllama never runs a model's code. Use a GGUF version of this model"
 
 
 class Converter:
     def __init__(
-        self, checkpoint: Checkpoint, descriptions: Sequence[str], projector: bool
+        self, saved: SafetensorsModel, descriptions: Sequence[str], projector: bool
     ) -> None:
-        _require_known(checkpoint, projector)
-        self._checkpoint = checkpoint
+        _require_known(saved, projector)
+        self._saved = saved
         self._descriptions = descriptions
-        self._options = [f"--model-name={checkpoint.name}"]
+        self._options = [f"--model-name={saved.name}"]
         self._extra_keys: Metadata = {}
-        self.weight_files = checkpoint.weight_files()
+        self.weight_files = saved.weight_files()
         if projector:
             self._options.append("--mmproj")
         else:
             self._follow_sentence_model()
-        _require_packages(checkpoint, projector)
+        _require_packages(saved, projector)
 
     def write(self, destination: Path, kind: str, report: Report) -> None:
         scratch = destination.parent
         names = [*self._descriptions, *self.weight_files]
-        staged = scratch / "staged" / self._checkpoint.name  # it tells some models by their name
-        staging.stage(self._checkpoint, names, staged)
+        staged = scratch / "staged" / self._saved.name  # it tells some models by their name
+        staging.stage(self._saved, names, staged)
         job = [str(engine.CONVERTER_DIR), json.dumps(self._extra_keys), str(staged)]
         job += ["--outtype", kind.lower(), "--outfile", "converted.gguf", *self._options]
 
@@ -56,26 +56,26 @@ class Converter:
 
     def _follow_sentence_model(self) -> None:
         """Upstream drops the modules of sentence-transformers, save for two kinds of model."""
-        checkpoint, kept = self._checkpoint, []
-        if architectures.is_qwen3_reranker(checkpoint.config, checkpoint.label):
+        saved, kept = self._saved, []
+        if architectures.is_qwen3_reranker(saved.config, saved.label):
             kept = ["LogitScore"]
-        elif architectures.name(checkpoint.config) == "Gemma3TextModel":
+        elif architectures.name(saved.config) == "Gemma3TextModel":
             kept = ["Dense"]
             self._options.append("--sentence-transformers-dense-modules")
-            self.weight_files += sentence_model.dense_weight_files(checkpoint)
-        self._extra_keys = sentence_model.metadata(checkpoint, "{arch}", kept)
+            self.weight_files += sentence_model.dense_weight_files(saved)
+        self._extra_keys = sentence_model.metadata(saved, "{arch}", kept)
 
     def _failure(self, output: list[str]) -> ModelError:
         matches = filter(None, map(_FAILURE.fullmatch, reversed(output)))
         reason = next((match[1] or match[2] for match in matches), output[-1])
-        message = f"llama.cpp's converter failed on {self._checkpoint.label}: {reason}"
-        if staging.ships_code(self._checkpoint):
+        message = f"llama.cpp's converter failed on {self._saved.label}: {reason}"
+        if staging.ships_code(self._saved):
             message += f"\nIt may need the code that comes with it, and {_NEVER_RUN}"
         return ModelError(message)
 
 
-def _require_known(checkpoint: Checkpoint, projector: bool) -> None:
-    config = checkpoint.config
+def _require_known(saved: SafetensorsModel, projector: bool) -> None:
+    config = saved.config
     architecture = architectures.name(config)
     if projector and not catalogue.has_projector(config):
         raise config.error(f"the architecture {architecture} has no projector that can be imported")
@@ -85,13 +85,13 @@ def _require_known(checkpoint: Checkpoint, projector: bool) -> None:
             f"the architecture {architecture} cannot be imported: "
             f"llama.cpp {engine.version()} does not know it. {advice}".strip()
         )
-    if not projector and staging.tokenizer_is_only_code(checkpoint):
-        raise ModelError(f"{checkpoint.label} needs its own code to tokenize, and {_NEVER_RUN}")
+    if not projector and staging.tokenizer_is_only_code(saved):
+        raise ModelError(f"{saved.label} needs its own code to tokenize, and {_NEVER_RUN}")
 
 
-def _require_packages(checkpoint: Checkpoint, projector: bool) -> None:
+def _require_packages(saved: SafetensorsModel, projector: bool) -> None:
     if missing := [package for package in _PACKAGES if find_spec(package) is None]:
-        subject = f"the projector of {checkpoint.label}" if projector else checkpoint.label
+        subject = f"the projector of {saved.label}" if projector else saved.label
         raise ModelError(
             f"{subject} has to go through llama.cpp's converter, which needs {', '.join(missing)}. "
             "Install pyllama-cffi with its [convert] extra: in its folder, "

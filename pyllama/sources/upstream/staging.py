@@ -1,6 +1,6 @@
-"""A copy of a checkpoint with no code in it and no mention of any.
+"""A copy of a safetensors model with no code in it and no mention of any.
 
-Upstream's converter tells transformers to trust a checkpoint's code, so it must never see any.
+Upstream's converter tells transformers to trust a model's code, so it must never see any.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.errors import ModelError
-from pyllama.sources.importer.checkpoint import Checkpoint
+from pyllama.sources.importer.safetensors_model import SafetensorsModel
 from pyllama.sources.settings import read_json
 
 # The first two name code, here or in another repository. The others name further files of settings.
@@ -18,29 +18,29 @@ _LEADS_TO_CODE = ("auto_map", "custom_pipelines", "configuration_files", "fast_t
 _PLAIN_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "rwkv_vocab_v20230424.txt")
 
 
-def ships_code(checkpoint: Checkpoint) -> bool:
-    return "auto_map" in checkpoint.config or _has_own_tokenizer(checkpoint)
+def ships_code(saved: SafetensorsModel) -> bool:
+    return "auto_map" in saved.config or _has_own_tokenizer(saved)
 
 
-def tokenizer_is_only_code(checkpoint: Checkpoint) -> bool:
-    return _has_own_tokenizer(checkpoint) and not any(map(checkpoint.has, _PLAIN_TOKENIZERS))
+def tokenizer_is_only_code(saved: SafetensorsModel) -> bool:
+    return _has_own_tokenizer(saved) and not any(map(saved.has, _PLAIN_TOKENIZERS))
 
 
-def stage(checkpoint: Checkpoint, names: Iterable[str], folder: Path) -> None:
+def stage(saved: SafetensorsModel, names: Iterable[str], folder: Path) -> None:
     for name in names:
-        if not checkpoint.has(name):
-            raise ModelError(f"{checkpoint.label} is missing the file {name}")
-        original, copy = checkpoint.folder / name, folder / name
+        if not saved.has(name):
+            raise ModelError(f"{saved.label} is missing the file {name}")
+        original, copy = saved.folder / name, folder / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".json"):
-            values = read_json(original, f"{checkpoint.label}/{name}", object_hook=_without_code)
+            values = read_json(original, f"{saved.label}/{name}", object_hook=_without_code)
             copy.write_text(json.dumps(values), encoding="utf-8")
         else:
             _link(original.resolve(), copy)
 
 
-def _has_own_tokenizer(checkpoint: Checkpoint) -> bool:
-    return "auto_map" in checkpoint.settings("tokenizer_config.json")
+def _has_own_tokenizer(saved: SafetensorsModel) -> bool:
+    return "auto_map" in saved.settings("tokenizer_config.json")
 
 
 def _without_code(values: dict[str, Any]) -> dict[str, Any]:

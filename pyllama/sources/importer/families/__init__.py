@@ -13,10 +13,10 @@ from pyllama.sources.importer.families import (
     roberta,
     t5,
 )
-from pyllama.sources.importer.plan import Plan
+from pyllama.sources.importer.plan import ImportPlan
 from pyllama.sources.settings import Settings
 
-_PLANNERS: dict[str, Callable[[Settings], Plan]] = {
+_PLANNERS: dict[str, Callable[[Settings], ImportPlan]] = {
     "llama": llama.plan,
     "mistral": llama.plan_mistral,
     "qwen2": qwen.plan_qwen2,
@@ -31,7 +31,7 @@ _PLANNERS: dict[str, Callable[[Settings], Plan]] = {
 }
 
 
-def plan(config: Settings) -> Plan:
+def plan(config: Settings) -> ImportPlan:
     if (architecture := architectures.name(config)) not in architectures.FAMILIES:
         raise config.error(f"the architecture {architecture} cannot be imported")
     if "quantization_config" in config:

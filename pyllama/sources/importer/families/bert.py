@@ -1,15 +1,17 @@
 """BERT."""
 
 from pyllama.sources.importer.families import encoder, parts
-from pyllama.sources.importer.plan import Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Rule
 from pyllama.sources.settings import Settings
 
-_HEAD = encoder.Head("pooler.dense", "tanh", "classifier")
+_HEAD = encoder.HeadLayers("pooler.dense", "tanh", "classifier")
 
 
-def plan(config: Settings, head: encoder.Head = _HEAD, skipped_positions: int = 0) -> Plan:
+def plan(
+    config: Settings, head: encoder.HeadLayers = _HEAD, skipped_positions: int = 0
+) -> ImportPlan:
     parts.require(config, "hidden_act", "gelu", "gelu_new", "gelu_pytorch_tanh")
-    sizes = encoder.Sizes(
+    sizes = encoder.EncoderSizes(
         tokens=config.count("vocab_size"),
         positions=config.count("max_position_embeddings", 512) - skipped_positions,
         segments=config.count("type_vocab_size", 2),

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pyllama.sources.importer.families import parts, rope
-from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Metadata, Rule
 from pyllama.sources.settings import Settings
 
 _USUAL_WINDOW = 4096
 
 
 @dataclass(frozen=True)
-class Sizes:
+class DecoderSizes:
     tokens: int
     layers: int
     width: int
@@ -21,7 +21,7 @@ class Sizes:
     head: int
 
     @classmethod
-    def read(cls, config: Settings, head: int | None = None) -> "Sizes":
+    def read(cls, config: Settings, head: int | None = None) -> "DecoderSizes":
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         sizes = cls(
             tokens=config.count("vocab_size"),
@@ -40,10 +40,10 @@ class Sizes:
 def plan(
     architecture: str,
     config: Settings,
-    sizes: Sizes,
+    sizes: DecoderSizes,
     layer: list[Rule],
     own: Metadata | None = None,
-) -> Plan:
+) -> ImportPlan:
     """Plan a decoder. `layer` holds the rules for one layer, with names relative to it.
 
     `own` is the metadata that only this family has, with keys relative to the architecture.
@@ -52,7 +52,7 @@ def plan(
     parts.require(config, "is_causal", True)
     rope_values, rope_tensors = rope.read(config, sizes.head)
     values = _hyperparameters(config, sizes) | rope_values | (own or {})
-    return Plan(
+    return ImportPlan(
         metadata=parts.metadata(architecture, values) | rope.limits(config),
         vocabulary_size=sizes.tokens,
         rules=list(_rules(config, sizes, layer)),
@@ -62,7 +62,7 @@ def plan(
     )
 
 
-def layer_weights(sizes: Sizes) -> list[Rule]:
+def layer_weights(sizes: DecoderSizes) -> list[Rule]:
     queries, keys = sizes.heads * sizes.head, sizes.kv_heads * sizes.head
     return [
         Rule("input_layernorm.weight", "attn_norm.weight", (sizes.width,)),
@@ -95,7 +95,7 @@ def _full_name(name: str) -> str:
     return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
 
 
-def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
+def _hyperparameters(config: Settings, sizes: DecoderSizes) -> Metadata:
     return {
         "vocab_size": sizes.tokens,
         "block_count": sizes.layers,
@@ -110,7 +110,7 @@ def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
     }
 
 
-def _rules(config: Settings, sizes: Sizes, layer: list[Rule]) -> Iterator[Rule]:
+def _rules(config: Settings, sizes: DecoderSizes, layer: list[Rule]) -> Iterator[Rule]:
     table = (sizes.tokens, sizes.width)
     yield Rule("model.embed_tokens.weight", "token_embd.weight", table)
     yield from parts.repeated(layer, sizes.layers, "model.layers")

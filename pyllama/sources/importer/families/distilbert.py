@@ -1,15 +1,15 @@
 """DistilBERT: BERT under other names, with no token types."""
 
 from pyllama.sources.importer.families import encoder, parts
-from pyllama.sources.importer.plan import Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Rule
 from pyllama.sources.settings import Settings
 
-_HEAD = encoder.Head("pre_classifier", "relu", "classifier")
+_HEAD = encoder.HeadLayers("pre_classifier", "relu", "classifier")
 
 
-def plan(config: Settings) -> Plan:
+def plan(config: Settings) -> ImportPlan:
     parts.require(config, "activation", "gelu")
-    sizes = encoder.Sizes(
+    sizes = encoder.EncoderSizes(
         tokens=config.count("vocab_size"),
         positions=config.count("max_position_embeddings", 512),
         segments=1,

@@ -8,7 +8,7 @@ from gguf import PoolingType
 
 from pyllama.sources import architectures
 from pyllama.sources.importer.families import parts
-from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Metadata, Rule
 from pyllama.sources.settings import Settings
 
 _BASE_MODEL = re.compile(r"^(bert|distilbert|roberta)\.")
@@ -18,7 +18,7 @@ _UNUSED = r"embeddings\.\w+_ids|(cls\.|lm_head\.|vocab_|pooler\.).*"
 
 
 @dataclass(frozen=True)
-class Sizes:
+class EncoderSizes:
     tokens: int
     positions: int
     segments: int
@@ -29,7 +29,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadLayers:
     """A classifier: the names of its two linear layers, and the activation between them."""
 
     first: str
@@ -37,7 +37,7 @@ class Head:
     second: str
 
 
-def plan(config: Settings, sizes: Sizes, body: list[Rule], head: Head) -> Plan:
+def plan(config: Settings, sizes: EncoderSizes, body: list[Rule], head: HeadLayers) -> ImportPlan:
     parts.require_even_heads(config, sizes.width, sizes.heads)
     parts.require(config, "position_embedding_type", "absolute")
     parts.require(config, "is_decoder", False)
@@ -49,7 +49,7 @@ def plan(config: Settings, sizes: Sizes, body: list[Rule], head: Head) -> Plan:
         if config.get("problem_type", str, "") == "multi_label_classification":
             ours["pyllama.head.multi_label"] = True
         body = [*body, *_head_rules(head, sizes.width, len(labels))]
-    return Plan(
+    return ImportPlan(
         metadata=parts.metadata("bert", values)
         | {"tokenizer.ggml.token_type_count": sizes.segments, **ours},
         vocabulary_size=sizes.tokens,
@@ -59,7 +59,7 @@ def plan(config: Settings, sizes: Sizes, body: list[Rule], head: Head) -> Plan:
     )
 
 
-def embeddings(sizes: Sizes, skipped_positions: int = 0) -> list[Rule]:
+def embeddings(sizes: EncoderSizes, skipped_positions: int = 0) -> list[Rule]:
     return [
         Rule("embeddings.word_embeddings.weight", "token_embd.weight", (sizes.tokens, sizes.width)),
         Rule(
@@ -79,7 +79,7 @@ def _plain_name(name: str) -> str:
     return f"{module}.{_OLD_NORM_NAMES.get(parameter, parameter)}"
 
 
-def _hyperparameters(config: Settings, sizes: Sizes) -> Metadata:
+def _hyperparameters(config: Settings, sizes: EncoderSizes) -> Metadata:
     return {
         "block_count": sizes.layers,
         "context_length": sizes.positions,
@@ -98,7 +98,7 @@ def _labels(config: Settings) -> list[str]:
     return [named.get(str(n), str) for n in range(len(named.values))]
 
 
-def _head_rules(head: Head, width: int, labels: int) -> Iterator[Rule]:
+def _head_rules(head: HeadLayers, width: int, labels: int) -> Iterator[Rule]:
     first = parts.with_bias(head.first, "cls", width, width)
     second = parts.with_bias(head.second, "cls.output", labels, width)
     return (replace(rule, keep_f32=True) for rule in first + second)

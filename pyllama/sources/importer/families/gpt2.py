@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from pyllama.sources.importer.families import parts
-from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Metadata, Rule
 from pyllama.sources.settings import Settings
 
 
-def plan(config: Settings) -> Plan:
+def plan(config: Settings) -> ImportPlan:
     parts.require(config, "activation_function", "gelu_new", "gelu", "gelu_pytorch_tanh")
     parts.require(config, "scale_attn_weights", True)
     parts.require(config, "scale_attn_by_inverse_layer_idx", False)
@@ -31,7 +31,7 @@ def plan(config: Settings) -> Plan:
         *parts.with_bias("ln_f", "output_norm", width),
         Rule("lm_head.weight", "output.weight", (tokens, width), optional=is_tied),
     ]
-    return Plan(
+    return ImportPlan(
         metadata=parts.metadata("gpt2", values),
         vocabulary_size=tokens,
         rules=rules,

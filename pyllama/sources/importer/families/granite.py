@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pyllama.sources.importer.families import decoder, llama
-from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Metadata, Rule
 from pyllama.sources.settings import Settings
 
 _MOST_EXPERTS = 1024  # the engine aborts on more
@@ -17,13 +17,13 @@ _FACTORS = {
 }
 
 
-def plan_dense(config: Settings) -> Plan:
-    sizes = decoder.Sizes.read(config)
+def plan_dense(config: Settings) -> ImportPlan:
+    sizes = decoder.DecoderSizes.read(config)
     return _plan("granite", config, sizes, llama.layer(sizes), {})
 
 
-def plan_mixture(config: Settings) -> Plan:
-    sizes = decoder.Sizes.read(config)
+def plan_mixture(config: Settings) -> ImportPlan:
+    sizes = decoder.DecoderSizes.read(config)
     experts, used = config.count("num_local_experts", 8), config.count("num_experts_per_tok", 2)
     if experts > _MOST_EXPERTS:
         raise config.error(f"num_local_experts is {experts}, and the limit is {_MOST_EXPERTS}")
@@ -35,13 +35,17 @@ def plan_mixture(config: Settings) -> Plan:
 
 
 def _plan(
-    architecture: str, config: Settings, sizes: decoder.Sizes, layer: list[Rule], own: Metadata
-) -> Plan:
+    architecture: str,
+    config: Settings,
+    sizes: decoder.DecoderSizes,
+    layer: list[Rule],
+    own: Metadata,
+) -> ImportPlan:
     factors: Metadata = {name: config.positive(key, 1.0) for key, name in _FACTORS.items()}
     return decoder.plan(architecture, config, sizes, layer, own | factors)
 
 
-def _mixture(sizes: decoder.Sizes, experts: int) -> list[Rule]:
+def _mixture(sizes: decoder.DecoderSizes, experts: int) -> list[Rule]:
     """The experts come stacked, each with the rows of its gate above those of its up projection."""
     inner, width = sizes.inner, sizes.width
     gate = Rule(

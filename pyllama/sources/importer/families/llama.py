@@ -8,20 +8,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.sources.importer.families import decoder
-from pyllama.sources.importer.plan import Metadata, Plan, Rule, Tensor
+from pyllama.sources.importer.plan import ImportPlan, Metadata, PlannedTensor, Rule
 from pyllama.sources.settings import Settings
 
 _NEVER_ATTENDED = -1e30
 
 
-def plan(config: Settings) -> Plan:
-    sizes = decoder.Sizes.read(config)
+def plan(config: Settings) -> ImportPlan:
+    sizes = decoder.DecoderSizes.read(config)
     return decoder.plan("llama", config, sizes, layer(sizes))
 
 
-def plan_mistral(config: Settings) -> Plan:
+def plan_mistral(config: Settings) -> ImportPlan:
     """The engine's Llama has no sliding window. Its Granite has, and can be made to equal it."""
-    sizes = decoder.Sizes.read(config)
+    sizes = decoder.DecoderSizes.read(config)
     kinds = config.get("layer_types", list, ["sliding_attention"] * sizes.layers)
     slides = [kind == "sliding_attention" for kind in kinds]
     if len(slides) != sizes.layers:
@@ -36,7 +36,7 @@ def plan_mistral(config: Settings) -> Plan:
     granite = decoder.plan("granite_swa", config, sizes, layer(sizes), own)
     no_sink = np.full(sizes.heads, _NEVER_ATTENDED, np.float32)
     sinks = (
-        Tensor(f"blk.{n}.attn_sinks.weight", no_sink.shape, no_sink.copy)
+        PlannedTensor(f"blk.{n}.attn_sinks.weight", no_sink.shape, no_sink.copy)
         for n in range(sizes.layers)
     )
     return replace(
@@ -46,7 +46,7 @@ def plan_mistral(config: Settings) -> Plan:
     )
 
 
-def layer(sizes: decoder.Sizes) -> list[Rule]:
+def layer(sizes: decoder.DecoderSizes) -> list[Rule]:
     weights = decoder.layer_weights(sizes)
     biases = [decoder.optional_bias(rule) for rule in weights if len(rule.shape) == 2]
     interleave = partial(_interleave_halves, head=sizes.head)

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from pyllama.core.corrections import usual_yarn_factor
+from pyllama.core.model.corrections import usual_yarn_factor
 from pyllama.sources.importer.families import parts
-from pyllama.sources.importer.plan import Metadata, Tensor
+from pyllama.sources.importer.plan import Metadata, PlannedTensor
 from pyllama.sources.settings import Settings
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def read(config: Settings, head: int) -> tuple[Metadata, list[Tensor]]:
+def read(config: Settings, head: int) -> tuple[Metadata, list[PlannedTensor]]:
     """The metadata, with keys relative to the architecture, and any tensor that goes with it."""
     rope = _parameters(config)
     if rope.positive("partial_rotary_factor", 1.0) != 1.0:
@@ -72,7 +72,7 @@ def _attention_factor(rope: Settings) -> float:
     return rope.positive("attention_factor", implied)
 
 
-def _llama3_divisors(rope: Settings, base: float, head: int) -> Tensor:
+def _llama3_divisors(rope: Settings, base: float, head: int) -> PlannedTensor:
     """Slow rotations are slowed by `factor`, fast ones are kept, and those between are blended."""
     low, high = rope.positive("low_freq_factor", 1.0), rope.positive("high_freq_factor", 4.0)
     if high <= low:
@@ -81,4 +81,4 @@ def _llama3_divisors(rope: Settings, base: float, head: int) -> Tensor:
     turns = rope.count(_TRAINED_LENGTH, 8192) * frequencies / (2 * np.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     divisors = (1 / (kept + (1 - kept) / rope.positive("factor", 8.0))).astype(np.float32)
-    return Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)
+    return PlannedTensor("rope_freqs.weight", divisors.shape, lambda: divisors)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyllama.sources.importer.families import parts
-from pyllama.sources.importer.plan import Metadata, Plan, Rule
+from pyllama.sources.importer.plan import ImportPlan, Metadata, Rule
 from pyllama.sources.importer.safetensors import to_float32
 from pyllama.sources.settings import Settings
 
@@ -28,7 +28,7 @@ class _Sizes:
     is_gated: bool
 
 
-def plan(config: Settings) -> Plan:
+def plan(config: Settings) -> ImportPlan:
     parts.require(config, "feed_forward_proj", "relu", "gated-gelu")
     parts.require(config, "relative_attention_max_distance", 128)
     sizes = _read_sizes(config)
@@ -46,7 +46,7 @@ def plan(config: Settings) -> Plan:
         final_norm,
         Rule("lm_head.weight", "output.weight", table, optional=is_tied),
     ]
-    return Plan(
+    return ImportPlan(
         metadata=parts.metadata("t5", _hyperparameters(config, sizes)),
         vocabulary_size=sizes.tokens,
         rules=rules,

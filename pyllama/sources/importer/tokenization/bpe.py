@@ -8,14 +8,14 @@ from gguf import TokenType
 from pyllama.sources.importer import probe
 from pyllama.sources.importer.plan import Metadata
 from pyllama.sources.importer.tokenization import splitters
-from pyllama.sources.importer.tokenization.tokens import Conversion, Entry, Tokenizer
+from pyllama.sources.importer.tokenization.tokens import Converted, Entry, TokenizerFiles
 from pyllama.sources.settings import Settings
 
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _NEVER_MERGED = -1e9
 
 
-def convert(tokenizer: Tokenizer) -> Conversion:
+def convert(tokenizer: TokenizerFiles) -> Converted:
     spec = tokenizer.spec
     merges = _join_merges(spec)
     expected = probe.reference_tokens(spec)
@@ -29,7 +29,7 @@ def convert(tokenizer: Tokenizer) -> Conversion:
     else:
         values |= {"model": "gpt2", "merges": merges}
         variants = [{"pre": name} for name in splitters.likeliest_first(spec)]
-    return Conversion(values, variants, texts, expected)
+    return Converted(values, variants, texts, expected)
 
 
 def _entries(spec: Settings, is_sentencepiece: bool) -> Iterator[Entry]:

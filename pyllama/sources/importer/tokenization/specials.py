@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.importer.tokenization.tokens import ROLES, Tokenizer
+from pyllama.sources.importer.tokenization.tokens import ROLES, TokenizerFiles
 from pyllama.sources.settings import Settings
 
 
@@ -15,7 +15,7 @@ class _Frame(NamedTuple):
     between: tuple[str, ...] = ()
 
 
-def read(tokenizer: Tokenizer, model_config: Settings, texts: list[str]) -> Metadata:
+def read(tokenizer: TokenizerFiles, model_config: Settings, texts: list[str]) -> Metadata:
     ids = _stated_ids(tokenizer, model_config, texts)
     frame = _frame(tokenizer)
     flags: Metadata = {}
@@ -36,7 +36,9 @@ def read(tokenizer: Tokenizer, model_config: Settings, texts: list[str]) -> Meta
     return flags | {f"{name}_token_id": index for name, index in ids.items()}
 
 
-def _stated_ids(tokenizer: Tokenizer, model_config: Settings, texts: list[str]) -> dict[str, int]:
+def _stated_ids(
+    tokenizer: TokenizerFiles, model_config: Settings, texts: list[str]
+) -> dict[str, int]:
     ids = {}
     for role, name in ROLES.items():
         text, stated = tokenizer.special_text(role), model_config.values.get(f"{role}_token_id")
@@ -49,7 +51,7 @@ def _stated_ids(tokenizer: Tokenizer, model_config: Settings, texts: list[str]) 
     return ids
 
 
-def _frame(tokenizer: Tokenizer) -> _Frame:
+def _frame(tokenizer: TokenizerFiles) -> _Frame:
     for step in tokenizer.post_processors:
         if "cls" in step:
             cls, sep = step["cls"][0], step["sep"][0]

@@ -29,8 +29,8 @@ Entry = tuple[int, str, TokenType]
 
 
 @dataclass(frozen=True)
-class Conversion:
-    """Keys are relative to `tokenizer.ggml`. `texts` are the tokens as the checkpoint spells them."""
+class Converted:
+    """Keys are relative to `tokenizer.ggml`. `texts` are the tokens as the publisher spells them."""
 
     values: Metadata
     variants: list[Metadata]
@@ -39,7 +39,7 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TokenizerFiles:
     """tokenizer.json, tokenizer_config.json, and the number of rows in the embeddings."""
 
     spec: Settings

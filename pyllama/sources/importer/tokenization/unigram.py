@@ -7,12 +7,12 @@ from gguf import TokenType
 
 from pyllama.sources.importer import probe
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.importer.tokenization.tokens import Conversion, Tokenizer
+from pyllama.sources.importer.tokenization.tokens import Converted, TokenizerFiles
 
 _NEVER_CHOSEN = -10000.0
 
 
-def convert(tokenizer: Tokenizer) -> Conversion:
+def convert(tokenizer: TokenizerFiles) -> Converted:
     expected = probe.reference_tokens(tokenizer.spec)
     model = tokenizer.spec.section("model")
     pieces, unknown = model.get("vocab", list), model.get("unk_id", int)
@@ -36,4 +36,4 @@ def convert(tokenizer: Tokenizer) -> Conversion:
         {"add_space_prefix": prefix, "remove_extra_whitespaces": squeeze}
         for prefix, squeeze in product((True, False), repeat=2)
     ]
-    return Conversion(values, variants, texts, expected)
+    return Converted(values, variants, texts, expected)

@@ -3,9 +3,9 @@
 from gguf import TokenType
 
 from pyllama.sources.importer import probe
-from pyllama.sources.importer.checkpoint import Checkpoint
 from pyllama.sources.importer.plan import Metadata
-from pyllama.sources.importer.tokenization.tokens import Conversion, Tokenizer
+from pyllama.sources.importer.safetensors_model import SafetensorsModel
+from pyllama.sources.importer.tokenization.tokens import Converted, TokenizerFiles
 from pyllama.sources.settings import Settings
 
 _USUAL = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
@@ -23,14 +23,14 @@ def is_stock(config: Settings) -> bool:
     return config.get("tokenizer_class", str, "BertTokenizer").startswith(_STOCK_CLASSES)
 
 
-def spec_from_list(checkpoint: Checkpoint, config: Settings) -> Settings:
-    """The tokenizer.json that an older checkpoint's vocab.txt stands for."""
-    lines = checkpoint.text("vocab.txt").removesuffix("\n").split("\n")
+def spec_from_list(saved: SafetensorsModel, config: Settings) -> Settings:
+    """The tokenizer.json that an older safetensors model's vocab.txt stands for."""
+    lines = saved.text("vocab.txt").removesuffix("\n").split("\n")
     ids = {token: n for n, token in enumerate(lines)}
-    named = Tokenizer(config, config, len(lines))
+    named = TokenizerFiles(config, config, len(lines))
     special = {role: named.special_text(role) or usual for role, usual in _USUAL.items()}
     added = dict.fromkeys(special.values(), True)
-    for token, index in checkpoint.settings("added_tokens.json").values.items():
+    for token, index in saved.settings("added_tokens.json").values.items():
         ids[token], added[token] = index, token in added
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     spec = {
@@ -51,10 +51,10 @@ def spec_from_list(checkpoint: Checkpoint, config: Settings) -> Settings:
             "max_input_chars_per_word": 100,
         },
     }
-    return Settings(spec, f"{checkpoint.label}/vocab.txt")
+    return Settings(spec, f"{saved.label}/vocab.txt")
 
 
-def convert(tokenizer: Tokenizer) -> Conversion:
+def convert(tokenizer: TokenizerFiles) -> Converted:
     lowercase, strip_accents = _settle_normalizer(tokenizer)
     expected = probe.reference_tokens(tokenizer.spec)
     if not tokenizer.post_processors:
@@ -76,10 +76,10 @@ def convert(tokenizer: Tokenizer) -> Conversion:
     }
     if _USUAL["mask"] in texts:
         values["mask_token_id"] = texts.index(_USUAL["mask"])
-    return Conversion(values, [{}], texts, expected)
+    return Converted(values, [{}], texts, expected)
 
 
-def _settle_normalizer(tokenizer: Tokenizer) -> tuple[bool, bool]:
+def _settle_normalizer(tokenizer: TokenizerFiles) -> tuple[bool, bool]:
     """Whether capitals and accents are removed."""
     config = tokenizer.config
     for step in tokenizer.normalizers:

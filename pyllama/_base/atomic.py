@@ -1,0 +1,55 @@
+"""Replacing a file so that, whatever happens, it is either the old one or the whole new one."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pyllama.errors import InvalidArgumentError
+
+_SCRATCH = ".pyllama-partial-"
+
+
+@contextmanager
+def replacing(
+    path: Path, error: Callable[[str], Exception] = InvalidArgumentError
+) -> Iterator[Path]:
+    """Give the path to write to. Other files may be put beside it, and are removed.
+
+    A link is replaced, and not its target, which may be a download in the hub's cache.
+    """
+    from filelock import FileLock  # slow to import
+
+    try:
+        scratch = _new_scratch(path)
+    except OSError as cause:
+        raise error(f"cannot write {path}: {cause.strerror}") from cause
+    try:
+        with FileLock(scratch / "lock"):
+            (scratch / "locked").touch()
+            yield (draft := scratch / "draft.gguf")
+            # Without the flush, a power cut could leave the new name with part of the data.
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            draft.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _new_scratch(path: Path) -> Path:
+    from filelock import FileLock
+
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is a folder or a device, and not a regular file")
+    # A killed process leaves its scratch folder behind, but not its hold on the lock.
+    for mark in path.parent.glob(f"{_SCRATCH}*/locked"):
+        with suppress(OSError):  # which a timeout is too
+            with FileLock(mark.with_name("lock"), timeout=0):
+                pass
+            shutil.rmtree(mark.parent)
+    return Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=path.parent))

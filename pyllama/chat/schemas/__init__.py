@@ -1,0 +1,1 @@
+"""Types and JSON Schemas: the forms that a template, a grammar and a validator each need."""

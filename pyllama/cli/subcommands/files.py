@@ -1,0 +1,68 @@
+"""`pyllama pull`, `convert` and `quantize`. Each prints the path of what it made."""
+
+from pathlib import Path
+
+import click
+
+import pyllama as pl
+from pyllama.cli import options as shared
+from pyllama.cli import terminal
+from pyllama.errors import ModelError
+
+
+@click.command()
+@click.argument("source")
+@click.option("--projector", is_flag=True, help="Also get the part that reads images or audio.")
+@shared.json_option
+def pull(source: str, projector: bool, as_json: bool) -> None:
+    """Download and import a model, for use without a network.
+
+    It prints the file's path, as convert and quantize do. With --json that is path, and with
+    --projector also projector.
+    """
+    from pyllama.core.model.files.header import Header
+    from pyllama.sources import resolve, resolve_projector
+
+    paths = {"path": resolve(source, progress=terminal.shows_progress())}
+    Header.read(paths["path"])  # a damaged file is better found now, with the network at hand
+    if projector:
+        if (found := resolve_projector(source, progress=terminal.shows_progress())) is None:
+            raise ModelError(f"{source} has no projector")
+        paths["projector"] = found
+    _show(as_json, **paths)
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("output")
+@click.option(
+    "--quant", metavar="KIND", help="Unless set, Q8_0 for generators and F16 for encoders."
+)
+@click.option("--projector", is_flag=True, help="Write the part that reads images or audio.")
+@shared.json_option
+def convert(
+    checkpoint: str, output: str, quant: str | None, projector: bool, as_json: bool
+) -> None:
+    """Write a safetensors model as a GGUF file."""
+    progress = terminal.shows_progress()
+    _show(
+        as_json, path=pl.convert(checkpoint, output, quant, projector=projector, progress=progress)
+    )
+
+
+@click.command()
+@click.argument("source")
+@click.argument("output")
+@click.argument("kind")
+@shared.json_option
+def quantize(source: str, output: str, kind: str, as_json: bool) -> None:
+    """Write a smaller model, of a KIND such as Q4_K_M."""
+    _show(as_json, path=pl.quantize(source, output, kind, progress=terminal.shows_progress()))
+
+
+def _show(as_json: bool, **paths: Path) -> None:
+    spelled = {name: str(path.absolute()) for name, path in paths.items()}
+    if as_json:
+        terminal.show_json(spelled)
+    else:
+        terminal.show("\n".join(spelled.values()))

@@ -1,0 +1,1 @@
+"""Reading sequences: the executor, its record of each sequence, and the public objects over it."""

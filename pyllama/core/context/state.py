@@ -1,0 +1,109 @@
+"""A whole copy of one sequence, and its sections in a file."""
+
+import os
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyllama.core.context import stored
+from pyllama.core.context.sequence import UNEDITED, Blob, Positions
+from pyllama.core.native.engine import Floats
+from pyllama.errors import StateError
+
+_RECORD_WORDS = (3, 6)  # without and with positions on a grid
+
+
+@dataclass(frozen=True, eq=False)
+class StateData:
+    tokens: tuple[int, ...] | None
+    length: int
+    fingerprints: tuple[str, str]
+    """What decides whether it opens, and whether its blob can be used."""
+    logits: Floats | None = None
+    blob: Blob = field(default_factory=lambda: np.empty(0, np.uint8))
+    edited: Positions = field(default_factory=lambda: UNEDITED)
+
+    def to_stored(self, kind: str) -> stored.Contents:
+        if self.tokens is None:
+            raise StateError(
+                "this sequence holds raw embeddings, gaps or moved positions. It could not be "
+                "rebuilt by another release, so it can be restored but not written."
+            )
+        logits = np.empty(0) if self.logits is None else self.logits
+        sections = {
+            "tokens": np.array(self.tokens, "<i4").data,
+            "logits": logits.astype("<f4").data,
+            "blob": self.blob.data,
+        }
+        return stored.Contents(kind, self.fingerprints, sections)
+
+    @classmethod
+    def from_stored(cls, contents: stored.Contents) -> "StateData":
+        try:
+            tokens = tuple(np.frombuffer(contents.sections["tokens"], "<i4").tolist())
+            logits = np.frombuffer(contents.sections["logits"], "<f4").astype(np.float32)
+            blob = np.frombuffer(contents.sections["blob"], np.uint8)
+        except (KeyError, ValueError) as error:
+            raise StateError(f"the file's sections are damaged: {error}") from None
+        blob = blob[:0] if _has_stray_position(blob, len(tokens)) else blob
+        return cls(
+            tokens, len(tokens), contents.fingerprints, logits if logits.size else None, blob
+        )
+
+
+class State:
+    """One sequence's memory, tokens and last logits, from `Context.save` or `State.read`.
+
+    Its length is in positions.
+    """
+
+    tokens: tuple[int, ...] | None
+    """None if the sequence held input embeddings, gaps or moved positions.
+
+    It then restores only under the same weights and settings, and `write` refuses it.
+    """
+
+    def __init__(self, data: StateData) -> None:
+        self._data, self.tokens = data, data.tokens
+
+    def __len__(self) -> int:
+        return self._data.length
+
+    def __repr__(self) -> str:
+        return f"<State of {len(self)} tokens, {self._data.blob.nbytes:,} bytes>"
+
+    @property
+    def logits(self) -> Floats | None:
+        """The row after the last token, if that token gave output."""
+        return None if self._data.logits is None else self._data.logits.copy()
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that every later release opens, or raise `StateError` and leave the old one."""
+        stored.write(path, self._data.to_stored("state"))
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "State":
+        """Read such a file. One that is damaged or of another kind raises `StateError`."""
+        return cls(StateData.from_stored(stored.read(path, "state")))
+
+
+def data_of(state: State) -> StateData:
+    return state._data  # noqa: SLF001
+
+
+def _has_stray_position(blob: Blob, length: int) -> bool:
+    """The engine checks all else in a blob. A cell at a negative position it could never remove.
+
+    Each attention cache has a table of words: 1, a count, and records that start with a position and 1.
+    """
+    words, end = blob[: len(blob) // 4 * 4].view("<i4"), 2  # after the magic and the sequence's id
+    ones = np.flatnonzero(words[:-3] == 1)
+    for start in ones[(words[ones + 3] == 1) & (words[ones + 1] > 0)].tolist():
+        for width in _RECORD_WORDS if start >= end else ():
+            table = words[start + 2 :][: width * int(words[start + 1])]
+            if (table[1::width] == 1).all():
+                if not 0 <= table[::width].min() <= table[::width].max() < length:
+                    return True
+                end = start + 2 + len(table)
+                break
+    return False

@@ -1,0 +1,1 @@
+"""Images and audio, and the projector that turns them into input embeddings."""

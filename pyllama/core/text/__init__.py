@@ -1,0 +1,1 @@
+"""Text and tokens: vocabularies, chat templates and grammars."""

@@ -1,0 +1,1 @@
+"""`Embedder`, `Reranker` and `Classifier`, which read whole texts and give numbers."""

@@ -1,0 +1,1 @@
+"""`LLM`: keywords become options, options a request, and the request's pieces a reply."""

@@ -1,0 +1,278 @@
+"""A chat that keeps its messages, and runs its tools."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import json
+import math
+import os
+import threading
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from pyllama._base import checks
+from pyllama.chat import messages as chat_messages
+from pyllama.chat.messages import Message, Messages
+from pyllama.chat.tools import Tool, ToolLike, tools_of
+from pyllama.core.context.state import StateData
+from pyllama.errors import ContextFullError, Error, InvalidArgumentError
+from pyllama.llm import prepare
+from pyllama.llm.conversations import conversation_file, stored_options
+from pyllama.llm.conversations.history import History
+from pyllama.llm.conversations.turn import Action, Script, Turn
+from pyllama.llm.keywords import ChatOptions
+from pyllama.llm.options import Options
+from pyllama.llm.results import Reply, ToolCall, Value
+from pyllama.llm.runner import Runner
+from pyllama.runtime.cache.prefixes import common_prefix
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Overflow = Literal["raise", "drop_oldest"]
+Schema = Mapping[str, Any] | None
+
+_OVERFLOW = checks.Choice({"raise": "raise", "drop_oldest": "drop_oldest"})
+
+
+class Conversation:
+    """Keeps a chat's messages, and runs its tools. It comes from `LLM.conversation`.
+
+    A turn that fails or is cancelled leaves it as it was. There is one turn at a time: starting another
+    cancels one that was left unread, and raises while another thread or task is reading one.
+    """
+
+    def __init__(
+        self, runner: Runner, history: History, overflow: str, max_rounds: int, options: Options
+    ) -> None:
+        self._runner, self._history = runner, history
+        self._overflow = _OVERFLOW("overflow", overflow)
+        self._max_rounds = checks.integer("max_rounds", max_rounds)
+        self._tools = tools_of(options.presentation.tools)
+        self._options = options.updated({"tools": self._tools.values()})
+        self._turn: weakref.ref[Turn[Any]] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the OpenAI-style messages so far, with those that the model no longer sees."""
+        return copy.deepcopy(self._history.messages)
+
+    @property
+    def dropped(self) -> int:
+        """How many of the oldest messages `"drop_oldest"` keeps out of the prompt."""
+        return len(self._history.messages) - len(self._history.shown())
+
+    def send(
+        self,
+        message: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
+        """Say something, run the tools that the model calls, and return its last reply.
+
+        Calls run one after another, with their arguments converted to the annotated types. A result
+        that is not a str is sent as JSON. The model is told the error of an invalid call, which is not
+        run, and the exception that a tool raised. A required call binds only the first round, and a
+        call that `max_tokens` cut short is not kept.
+
+        If a tool that is called has no function, the turn ends and none of that reply's calls is run.
+        Send their results as `tool` messages.
+
+        Args:
+            message: A str, a list of strs and media, a message dict, or a list of those dicts.
+            schema: As for `LLM.chat`. A turn with a constraint calls no tools.
+            **options: For this turn alone, over the conversation's.
+
+        Raises:
+            ContextFullError: The prompt does not fit, and `overflow` does not make it.
+            InvalidArgumentError: A message or an option is wrong, or another turn is being read.
+        """
+        return self.stream(message, schema=schema, **options).result()
+
+    async def asend(
+        self,
+        message: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
+        """As `send`, in an event loop. A tool that is not async runs in a thread."""
+        return await self.stream(message, schema=schema, **options).aresult()
+
+    def stream(
+        self,
+        message: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Turn[Value]:
+        """As `send`, and give a `Turn` at once, for `for` or `async for`."""
+        said = chat_messages.copied([message] if isinstance(message, Mapping) else message)
+        asked = self._options.updated({**options, "schema": schema})
+        shown = asked.presentation
+        if shown.continue_final_message or False in (
+            shown.add_generation_prompt,
+            asked.form.validate,
+        ):
+            raise InvalidArgumentError(
+                "a conversation cannot use continue_final_message, add_generation_prompt or validate: "
+                "use chat"
+            )
+        with self._lock:
+            if (last := self._turn and self._turn()) and not last.give_way():
+                raise InvalidArgumentError(
+                    "the last turn is still going on: finish or cancel it, or fork"
+                )
+            history = self._history.extended(said)
+            history = history._replace(
+                is_private=history.is_private or options.get("cache") is False
+            )
+            turn: Turn[Value] = Turn(functools.partial(self._script, history, asked))
+            self._turn = weakref.ref(turn)
+        return turn
+
+    astream = stream
+    """The same as `stream`."""
+
+    def fork(self) -> Conversation:
+        """A copy that goes its own way. Both start from the same cached tokens."""
+        return Conversation(
+            self._runner, self._history, self._overflow, self._max_rounds, self._options
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `LLM.load_conversation`, or raise `StateError` and leave the old one.
+
+        It keeps the messages, the options, the adapters in use and the tools' definitions. Unless there
+        are adapters or a turn had `cache=False`, it also has a state that saves reading them again.
+
+        Media are kept without loss, as inline parts, and are refused over the limit for those.
+        """
+        history, runner = self._history, self._runner
+        chat_messages.require_decodable(history.messages)
+        adapters = self._options.over(runner.defaults).adapters
+        document = conversation_file.SavedConversation(
+            history.messages,
+            [tool.definition for tool in self._tools.values()],
+            self._overflow,
+            self._max_rounds,
+            stored_options.encoded(self._options.updated({"adapters": adapters or None})),
+            history.shown_from,
+            runner.traits.positions,
+        )
+        conversation_file.save(path, document, runner.fingerprints, self._next_prefix(history))
+
+    def _next_prefix(self, history: History) -> StateData | None:
+        """That with which the next prompt will start, whatever is said next."""
+        runner, options = self._runner, self._options.over(self._runner.defaults)
+        if options.adapters or history.is_private or not options.cache or runner.traits.has_encoder:
+            return None
+        try:
+            asked = ([*history.shown(), {"role": "user", "content": text}] for text in ("a", "1"))
+            first, second = (runner.render(messages, options).tokens for messages in asked)
+        except Error:
+            return None  # the messages are worth saving all the same
+        shared = first[: min(common_prefix(first, second), runner.traits.positions - 1)]
+        return runner.state_of(shared, options) if shared and shared[0] >= 0 else None
+
+    def _script(self, history: History, options: Options, cancelled: threading.Event) -> Script:
+        tools = yield functools.partial(_prepared, history, options.presentation.tools)
+        is_silent = options.form.constraints and "tool_choice" not in options.keywords
+        options = options.updated(
+            {"tools": tools.values(), "tool_choice": "none" if is_silent else None}
+        )
+        for rounds_left in reversed(range(self._max_rounds + 1)):
+            if not rounds_left:
+                options = options.updated({"tool_choice": "none"})
+            if self._overflow == "drop_oldest":
+                history = yield functools.partial(self._fitted, history, options)
+            shown = chat_messages.copied(history.shown())
+            reply: Reply[Any] = yield self._runner.start(prepare.chat, shown, options)
+            # A call that was cut short gets no result, so it must not be shown as made.
+            calls = reply.tool_calls if reply.finish_reason == "tool_calls" else []
+            said = dataclasses.replace(reply, tool_calls=calls).message
+            history = history.extended(chat_messages.checked([said]))
+            runnable = all(call.error or tools[call.name].function for call in reply.tool_calls)
+            if reply.finish_reason != "tool_calls" or not runnable:
+                break
+            for call in reply.tool_calls:
+                result = "" if cancelled.is_set() else (yield from _result_of(call, tools))
+                history.messages.append(
+                    {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
+                )
+            options = options.updated({"tool_choice": "auto"})  # a required call has now been made
+        with self._lock:
+            if cancelled.is_set() or reply.finish_reason == "cancelled":
+                return dataclasses.replace(reply, finish_reason="cancelled")
+            self._history = history
+        return reply
+
+    def _fitted(self, history: History, options: Options) -> History:
+        def length(messages: list[Message]) -> float:
+            try:
+                return len(self._runner.render(messages, options).tokens)
+            except ContextFullError:
+                return math.inf
+
+        n_ctx, most = (
+            self._runner.traits.positions,
+            options.over(self._runner.defaults).limits.max_tokens,
+        )
+        return history.within(n_ctx - min(most or n_ctx // 4, n_ctx // 2), length)
+
+
+def restored(
+    runner: Runner,
+    path: str | os.PathLike[str],
+    overflow: str | None,
+    max_rounds: int | None,
+    given: Mapping[str, object],
+) -> Conversation:
+    document, state = conversation_file.load(path, runner.fingerprints)
+    saved = stored_options.decoded(document.options, runner.model, given.keys(), path)
+    options = saved.updated({"tools": document.tools, **given})
+    overflow, n_ctx = overflow or document.overflow, runner.traits.positions
+    # With more room than it had, it may show more again.
+    is_tight = overflow == "drop_oldest" and n_ctx <= document.n_ctx
+    history = History(document.messages, document.shown_from if is_tight else 0)
+    rounds = document.max_rounds if max_rounds is None else max_rounds
+    talk = Conversation(runner, history, overflow, rounds, options)
+    if state and state.length < n_ctx and options.over(runner.defaults).cache:
+        runner.insert(state)
+    return talk
+
+
+def _prepared(history: History, tools: Sequence[ToolLike | Tool]) -> dict[str, Tool]:
+    """What is too slow for an event loop: decoding inline media, and describing tools."""
+    chat_messages.decoded(history.messages)
+    return tools_of(tools)
+
+
+def _result_of(call: ToolCall, tools: Mapping[str, Tool]) -> Generator[Action, Any, str]:
+    """What the model is told. A call that failed validation is never run."""
+    if call.error:
+        return f"Error: {call.error}"
+    try:
+        result = yield functools.partial(_run, tools[call.name], call.raw_arguments)
+        text = result if isinstance(result, str) else _to_json(result)
+    except Exception as error:
+        text = f"Error: {type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()  # also makes a Raw plain
+
+
+def _run(tool: Tool, arguments: str) -> Any:
+    try:
+        return tool.bind(arguments)()
+    except StopIteration as error:  # a future cannot hold it, and would never finish
+        raise RuntimeError("the tool raised StopIteration") from error
+
+
+def _to_json(value: Any) -> str:
+    from pydantic_core import to_jsonable_python
+
+    return json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)

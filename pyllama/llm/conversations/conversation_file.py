@@ -1,0 +1,82 @@
+"""A conversation's file: its messages, and a state that saves reading them again."""
+
+import json
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from pyllama._base import checks
+from pyllama.chat import media_parts
+from pyllama.chat import messages as chat_messages
+from pyllama.chat.messages import Message
+from pyllama.chat.prompt import Raw
+from pyllama.core.context import stored
+from pyllama.core.context.state import StateData
+from pyllama.core.media.media import Media
+from pyllama.errors import StateError
+
+_KIND = "conversation"
+
+
+class SavedConversation(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    overflow: str
+    max_rounds: int
+    options: Mapping[str, object] = MappingProxyType({})
+    shown_from: int = 0
+    n_ctx: int = 0
+    """The room to which `shown_from` was fitted."""
+
+
+def save(
+    path: str | os.PathLike[str],
+    document: SavedConversation,
+    fingerprints: tuple[str, str],
+    state: StateData | None,
+) -> None:
+    text = json.dumps(document._replace(messages=_tag_raw(document.messages))._asdict())
+    sections = {"messages": memoryview(text.encode())}
+    sections |= state.to_stored(_KIND).sections if state else {}
+    stored.write(path, stored.Contents(_KIND, fingerprints, sections))
+
+
+def load(
+    path: str | os.PathLike[str], fingerprints: tuple[str, str]
+) -> tuple[SavedConversation, StateData | None]:
+    """With its state, if that is of use here."""
+    contents = stored.read(path, _KIND)
+    if contents.fingerprints[0] != fingerprints[0]:
+        raise StateError(f"{path} is from a model of another architecture or vocabulary")
+    try:
+        fields = json.loads(bytes(contents.sections["messages"]))
+        document = SavedConversation(
+            **{name: fields[name] for name in SavedConversation._fields if name in fields}
+        )
+        messages = checks.instance("messages", _untag_raw(document.messages), list, "a list")
+        document = document._replace(messages=messages and chat_messages.checked(messages))
+        checks.integer("shown_from", document.shown_from, 0, len(messages))
+        checks.integer("n_ctx", document.n_ctx)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise StateError(f"{path} has damaged messages: {error}") from None
+    fits = contents.fingerprints == fingerprints and "blob" in contents.sections
+    return document, StateData.from_stored(contents) if fits else None
+
+
+def _tag_raw(value: Any) -> Any:
+    if isinstance(value, Raw):
+        return {"raw": value}
+    if isinstance(value, Media):
+        return media_parts.to_part(value)
+    if isinstance(value, dict):
+        return {key: _tag_raw(item) for key, item in value.items()}
+    return [_tag_raw(item) for item in value] if isinstance(value, list) else value
+
+
+def _untag_raw(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return [_untag_raw(item) for item in value] if isinstance(value, list) else value
+    if value.keys() == {"raw"} and isinstance(value["raw"], str):
+        return Raw(value["raw"])
+    return {key: _untag_raw(item) for key, item in value.items()}

@@ -1,0 +1,655 @@
+"""A language model that any number of threads and tasks can share."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
+
+from pyllama._base import checks
+from pyllama._base.progress import Progress, reporting
+from pyllama.chat import messages as chat_messages
+from pyllama.chat.messages import Messages
+from pyllama.chat.prompt import Prompt, PromptLike
+from pyllama.chat.templates import TemplateInfo, TemplateLike, source_of
+from pyllama.core.context import parameters
+from pyllama.core.context.state import State, data_of
+from pyllama.core.media.audio import Audio
+from pyllama.core.media.image import Image
+from pyllama.core.media.media import Media
+from pyllama.core.media.projector import Modalities, ProjectorSettings
+from pyllama.core.model.adapters import Change
+from pyllama.core.model.model import Kind
+from pyllama.core.model.settings import ContextSettings, TaskSettings
+from pyllama.core.native.engine import Floats
+from pyllama.core.native.handle import Closeable
+from pyllama.core.sampling import norms
+from pyllama.core.sampling.norms import Norm
+from pyllama.errors import InvalidArgumentError, StateError
+from pyllama.llm import prepare, setup
+from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
+from pyllama.llm.conversations.history import History
+from pyllama.llm.keywords import ChatOptions, CompleteOptions, RenderOptions
+from pyllama.llm.many import run_many
+from pyllama.llm.options import Options
+from pyllama.llm.projectors import ProjectorSource
+from pyllama.llm.results import Logprob, Reply, Score, Value
+from pyllama.llm.runner import Runner
+from pyllama.llm.setup import DefaultAdapters, Draft
+from pyllama.llm.status import Status, StatusStream, status_of
+from pyllama.llm.stream import Stream
+from pyllama.runtime.jobs import Scoring
+from pyllama.runtime.worker import Host
+from pyllama.sources import Source
+from pyllama.sources.opening import Model, opened
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_ERRORS = checks.Choice({"raise": False, "return": True})
+
+
+class LLM(Closeable):
+    """A language model that any number of threads and tasks can share, with no lock.
+
+    Up to `parallel` requests are batched together, and the rest queue in order. What they have read is
+    kept for later ones. Sizes that you leave out shrink if memory is short, with a warning.
+
+    In a forked child, one on the CPU starts again with an empty cache, and shares the weights.
+
+    Args:
+        source: A GGUF file, a folder, `"org/repo[:QUANT]"`, or a `Model` that you have loaded.
+        n_ctx: Tokens in one request, prompt and reply together: the trained length, up to 8,192.
+        parallel: Requests that run at once, up to 256 and up to `n_ubatch`.
+        cache_tokens: The pool that all requests share: `2 * n_ctx`, or `n_ctx` with `parallel=1`.
+        checkpoint_bytes: For checkpoints: a quarter of the free memory, up to 512 MiB. 0 is none.
+        max_checkpoints: The most checkpoints, in all slots together. By default there is no limit.
+        template: Jinja text, a file or a built-in name, in place of the model's chat template.
+        projector: For media: True for the model's own, fetched and loaded when media first come; a
+            source, loaded at once; or False or None. For a `Model`, True looks only beside its file.
+        projector_gpu: False keeps the projector on the CPU.
+        image_min_tokens: The fewest tokens to which an image is scaled, unless its size is fixed.
+        image_max_tokens: The most, up to 16,384. Both default to the projector's.
+        draft: True to guess ahead from repeated text, False, or a smaller model. A source is loaded
+            with the model's `gpu_layers`, `devices` and `rpc`.
+        adapters: Those of a request that names none. A path stands for the LoRA in that file.
+        defaults: Options for every request, such as `{"seed": 1}`, but not `schema`, `tools`,
+            `template`, `adapters`, `validate` or `continue_final_message`. A request with tools or a
+            constraint of its own gets no default constraint.
+        prompt_pause: Seconds of rest between the steps of a prompt, up to 1, to spare a hot machine.
+            Other requests wait too.
+        progress: True for a bar while loading, or a function of the fraction done.
+        **settings: `ComputeSettings`, and `ModelSettings` unless the model is loaded already. Here
+            `swa_full` defaults to False, and `fit_tokens` to the pool.
+
+    Raises:
+        BackendError: There is not enough memory, or a device is missing.
+        ModelError: The model or projector cannot be found, fetched or loaded, or they do not match.
+        UnsupportedError: The model does not predict the next token.
+
+    Example:
+        ```python
+        with pl.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", n_ctx=256) as small:
+            print(small.chat("Name a colour.", max_tokens=8).text)
+        ```
+    """
+
+    model: Model
+    """The weights and the vocabulary."""
+    n_ctx: int
+    """The most tokens in one request, as in effect."""
+    parallel: int
+    """How many requests run at once."""
+
+    def __init__(
+        self,
+        source: Source | Model,
+        *,
+        n_ctx: int | None = None,
+        parallel: int = 4,
+        cache_tokens: int | None = None,
+        checkpoint_bytes: int | None = None,
+        max_checkpoints: int | None = None,
+        template: TemplateLike | None = None,
+        projector: Source | bool | None = True,
+        projector_gpu: bool = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
+        draft: Draft = True,
+        adapters: DefaultAdapters | None = None,
+        defaults: ChatOptions | None = None,
+        prompt_pause: float = 0,
+        progress: Progress = False,
+        **settings: Unpack[TaskSettings],
+    ) -> None:
+        checked = checks.checked(settings, TaskSettings, beside=checks.keywords_of(LLM.__init__))
+        self.parallel = checks.integer("parallel", parallel, 1, parameters.MAX_SEQUENCES)
+        room = setup.room_for_cache(n_ctx, self.parallel, cache_tokens)
+        starter = setup.Setup(checkpoint_bytes, max_checkpoints, prompt_pause)
+        seeing = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
+        options = setup.default_options(defaults)
+        template = None if template is None else source_of(template)
+        self._cancellations = 0
+
+        with ExitStack() as owned:
+            loading = checked if isinstance(source, Model) else {**room, **checked}
+            self.model = model = opened(source, loading, progress, owned)
+            drafter = setup.open_draft(draft, model, progress, owned)
+            self._media = ProjectorSource(source, model, checked.get("threads"), progress)
+            owned.callback(self._media.close)
+            self._media.choose(projector, seeing)
+            options = options.updated({"adapters": setup.open_adapters(model, adapters)})
+            computing = checks.part(checked, ContextSettings)
+            blueprints = setup.blueprints(
+                model, drafter, n_ctx, self.parallel, cache_tokens, computing
+            )
+            start = functools.partial(starter.start, blueprints, drafts=bool(drafter))
+            self._host = Host(start, model, owned, at_exit=True)
+        self._runner = Runner(self._host, options, template, self._media)
+        self.n_ctx = self._runner.traits.positions
+
+    @property
+    def adapters(self) -> dict[Change, float]:
+        """Those of a request that names none, with their scales. Setting them takes paths too."""
+        return dict(self._runner.defaults.adapters)
+
+    @adapters.setter
+    def adapters(self, adapters: DefaultAdapters | None) -> None:
+        _ = self._host.worker
+        scales = setup.open_adapters(self.model, adapters)
+        self._runner.defaults = self._runner.defaults.updated({"adapters": scales})
+
+    @property
+    def threads(self) -> int:
+        """The CPU threads. It may be set from any thread, and takes effect at the next step."""
+        return self._host.worker.threads
+
+    @threads.setter
+    def threads(self, threads: int) -> None:
+        self._host.worker.set_threads(threads)
+
+    @property
+    def memory_kind(self) -> Kind:
+        """All but `"attention"` need checkpoints to go back in a prompt."""
+        return self._host.worker.executor.traits.kind
+
+    @property
+    def template_info(self) -> TemplateInfo | None:
+        """What the chat template can do, or None if there is none that works."""
+        return self._runner.renderer().info
+
+    @property
+    def modalities(self) -> Modalities:
+        """What it takes besides text. This loads the model's own projector, if it has one."""
+        _ = self._host.worker
+        projector = self._media.find()
+        return projector.modalities if projector else Modalities()
+
+    def set_projector(
+        self,
+        projector: Source | bool | None,
+        *,
+        projector_gpu: bool = True,
+        image_min_tokens: int | None = None,
+        image_max_tokens: int | None = None,
+    ) -> None:
+        """Replace the projector, or with False free it. The arguments and errors are those of `LLM`.
+
+        A request that is encoding media at that moment may get `ClosedError`.
+        """
+        _ = self._host.worker
+        settings = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
+        self._media.choose(projector, settings)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
+        """Answer a question or a history, through the model's chat template.
+
+        Args:
+            messages: A str, or a list of strs and media, for one user message; or a list of dicts such
+                as `{"role": "system", "content": "Be brief."}`, as in OpenAI's API.
+            schema: A pydantic model, dataclass, TypedDict or other type, or a JSON Schema dict. The
+                answer is held to it, and is the reply's `value`.
+            **options: `ChatOptions` has them all. The usual ones are `max_tokens` (until `n_ctx` is
+                full), `temperature` (0.8, and 0 picks the likeliest token), `seed`, `stop` (a str or a
+                list), `choices` (the answers allowed), `tools` (a list of functions) and `thinking`
+                (False, or a budget in tokens).
+
+        Returns:
+            The reply, with its `text`, `finish_reason`, `reasoning`, `tool_calls` and `usage`. No tool
+            is run: a `conversation` does that.
+
+        Raises:
+            ContextFullError: The prompt leaves no room in `n_ctx`.
+            InvalidArgumentError: A message or an option is wrong.
+            UnsupportedError: The model or its template cannot do what is asked.
+
+        Example:
+            ```python
+            history = [{"role": "user", "content": "Name a planet."}]
+            history.append(llm.chat(history, max_tokens=8).message)
+            assert llm.chat("Is Paris in France?", schema=bool).value in (True, False)
+            ```
+        """
+        return self.stream_chat(messages, schema=schema, **options).result()
+
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value]:
+        """Continue a text, with no template. It returns and raises as `chat` does.
+
+        Args:
+            prompt: A str, which gets BOS if the model uses one; a `Raw` str; a `Prompt`; token ids; or
+                a list of strs and media.
+            schema: As for `chat`, though the model is not shown it.
+            **options: See `CompleteOptions`.
+
+        Example:
+            ```python
+            print(llm.complete("The capital of France is", max_tokens=4).text)
+            ```
+        """
+        return self.stream_complete(prompt, schema=schema, **options).result()
+
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value]:
+        """As `chat`, in an event loop. Cancelling the task cancels the request."""
+        return await self.stream_chat(messages, schema=schema, **options).aresult()
+
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value]:
+        """As `complete`, in an event loop."""
+        return await self.stream_complete(prompt, schema=schema, **options).aresult()
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Value]:
+        """As `chat`, and return at once. In an event loop, a bad prompt raises when it is read.
+
+        Returns:
+            A `Stream` of chunks, for `for` or `async for`. Its `result()` is the whole reply.
+
+        Example:
+            ```python
+            for chunk in llm.stream_chat("Count to five.", max_tokens=8):
+                print(chunk.text, end="")
+            ```
+        """
+        return self._chat(messages, Options().updated({**options, "schema": schema}))
+
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Stream[Value]:
+        """As `stream_chat`, for `complete`."""
+        return self._complete(
+            prompt, Options().updated({**options, "schema": schema}, CompleteOptions)
+        )
+
+    @overload
+    def chat_many(
+        self,
+        prompts: Iterable[Messages],
+        *,
+        errors: Literal["raise"] = "raise",
+        progress: Progress = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
+    @overload
+    def chat_many(
+        self,
+        prompts: Iterable[Messages],
+        *,
+        errors: Literal["return"],
+        progress: Progress = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value] | Exception]: ...
+    def chat_many(
+        self,
+        prompts: Iterable[Messages],
+        *,
+        errors: str = "raise",
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """Answer many chats in shared steps.
+
+        `2 * parallel` are submitted at a time, so that other callers get their turn.
+
+        Args:
+            prompts: A list of what `chat` takes, so each is a str or its own list of messages.
+            errors: With `"raise"`, a failure cancels the rest and is raised, with its index. With
+                `"return"`, it stands in its reply's place. A reply that is cut short is no failure.
+            progress: True for a bar, or a function of the fraction done.
+            **options: As for `chat`, with `schema`. They hold for each.
+
+        Returns:
+            The replies, in order.
+
+        Example:
+            ```python
+            replies = llm.chat_many(["Name a fruit.", "Name a river."], max_tokens=4)
+            ```
+        """
+        own = Options().updated(options, beside=["errors", "progress"])
+        return self._many(lambda messages: self._chat(messages, own), prompts, errors, progress)
+
+    @overload
+    def complete_many(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: Literal["raise"] = "raise",
+        progress: Progress = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value]]: ...
+    @overload
+    def complete_many(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: Literal["return"],
+        progress: Progress = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value] | Exception]: ...
+    def complete_many(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        errors: str = "raise",
+        progress: Progress = False,
+        **options: Any,
+    ) -> list[Any]:
+        """As `chat_many`, for `complete`."""
+        own = Options().updated(options, CompleteOptions, ["errors", "progress"])
+        return self._many(lambda prompt: self._complete(prompt, own), prompts, errors, progress)
+
+    def render(
+        self, messages: Messages, *, schema: type | Schema = None, **options: Unpack[RenderOptions]
+    ) -> Prompt:
+        """Give the prompt that `chat` would read. It takes `RenderOptions`, and raises as that does."""
+        own = Options().updated({**options, "schema": schema}, RenderOptions)
+        return self._runner.render(chat_messages.checked(messages), own)
+
+    def tokenize(self, prompt: PromptLike) -> Prompt:
+        """Give the prompt that `complete` would read."""
+        return self._runner.renderer().tokenized(prompt)
+
+    def embed_media(self, media: Image | Audio, *, normalize: Norm = False) -> Floats:
+        """Give the rows that the model reads in place of an image or audio, without their markup.
+
+        Args:
+            media: What to encode. `Batch.add_embeddings` takes the result, which is float32.
+            normalize: As for `Embedder`.
+
+        Raises:
+            UnsupportedError: There is no projector for this kind of media.
+            ContextFullError: It takes more than `n_ctx` tokens.
+        """
+        renderer, norm = self._runner.renderer(), norms.checked(normalize)
+        spans = renderer.project(
+            checks.instance("media", media, Media, "an Image or an Audio")
+        ).spans
+        return norms.apply(np.concatenate([span.rows for span in spans]), norm)
+
+    def save_state(
+        self, path: str | os.PathLike[str], prompt: PromptLike, *, cache: bool | None = None
+    ) -> int:
+        """Write what reading a prompt gives, for `load_state` in this process or another.
+
+        On memory that cannot rewind, the file serves only prompts that go on past its end.
+
+        Args:
+            path: The file to write.
+            prompt: As for `complete`. The state ends before its first image or audio. To include a
+                reply, pass `llm.tokenize(prompt).tokens + reply.tokens`.
+            cache: False keeps the prompt out of the prefix cache.
+
+        Returns:
+            The state's length in tokens.
+
+        Raises:
+            StateError: The file cannot be written.
+
+        Example:
+            ```python
+            llm.save_state("story.state", "The lighthouse stood on a rock.")
+            tokens = llm.load_state("story.state")
+            ```
+        """
+        target, own = checks.path("path", path), Options().updated({"cache": cache})
+        State(state := self._runner.state_of(self.tokenize(prompt).tokens, own)).write(target)
+        return state.length
+
+    def load_state(self, path: str | os.PathLike[str]) -> list[int]:
+        """Put a saved state into the prefix cache, and return its tokens.
+
+        With other weights or cache settings, or with default adapters, they are read again.
+
+        Raises:
+            StateError: The file is damaged, or of another architecture or vocabulary.
+        """
+        expected, state = self._runner.fingerprints[0], data_of(State.read(path))
+        if state.fingerprints[0] != expected:
+            raise StateError(f"{path} is from a model of another architecture or vocabulary")
+        tokens = list(state.tokens or ())
+        if not tokens or not 0 <= min(tokens) <= max(tokens) < len(self.model.vocab):
+            raise StateError(f"{path} has no tokens, or some that are not in its vocabulary")
+        self._runner.load(state)
+        return tokens
+
+    def clear_cache(self) -> None:
+        """Forget all that earlier requests have read. It runs between two steps, ahead of the queue.
+
+        Requests that are running or queued go on, and add nothing to the cache. If none is running, the
+        cache's buffers are also filled with zeros.
+        """
+        self._host.worker.clear_cache()
+
+    def conversation(
+        self,
+        system: str | None = None,
+        *,
+        overflow: Overflow = "raise",
+        max_rounds: int = 8,
+        schema: type | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Conversation:
+        """Start a chat that keeps its messages, and runs its tools.
+
+        Args:
+            system: A system message.
+            overflow: For a prompt that has grown too long: `"raise"` raises `ContextFullError`, and
+                `"drop_oldest"` leaves whole turns out of it.
+            max_rounds: How often in one turn the model may call tools, before it must answer.
+            schema: As for `chat`.
+            **options: As for `chat`, except `continue_final_message`, `add_generation_prompt=False` and
+                `validate=False`. They hold for every turn.
+
+        Example:
+            ```python
+            talk = llm.conversation("Answer briefly.", max_tokens=8)
+            talk.send("My name is Ada.")
+            print(talk.send("What is my name?").text)
+            ```
+        """
+        said = [] if system is None else [{"role": "system", "content": system}]
+        history = History(said and chat_messages.checked(said))
+        beside = checks.keywords_of(LLM.conversation)
+        own = Options().updated({**options, "schema": schema}, beside=beside)
+        return Conversation(self._runner, history, overflow, max_rounds, own)
+
+    def load_conversation(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overflow: Overflow | None = None,
+        max_rounds: int | None = None,
+        schema: type | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Conversation:
+        """Go on with a conversation that `Conversation.save` wrote to `path`.
+
+        The other arguments are those of `conversation`, and replace what was saved. A file holds no
+        code, so pass again the functions as `tools`, a schema's type and a `sampler`. An adapter is
+        found by its content among those that are open on this model.
+
+        Raises:
+            StateError: The file is damaged or of another architecture or vocabulary, or it needs a
+                sampler that you did not pass or an adapter that is not open.
+        """
+        given = {**options} if schema is None else {**options, "schema": schema}
+        return restored(self._runner, path, overflow, max_rounds, given)
+
+    def score(
+        self, prompt: PromptLike, continuations: Iterable[PromptLike], *, cache: bool | None = None
+    ) -> list[Score]:
+        """Give how likely each continuation is to follow the prompt, under the default adapters.
+
+        Args:
+            prompt: Text or token ids, with no media. It is read once.
+            continuations: Each is tokenized apart from the prompt, so put the space at its start.
+            cache: False keeps them out of the prefix cache.
+
+        Raises:
+            ContextFullError: The prompt and a continuation are longer than `n_ctx`.
+            UnsupportedError: The model is an encoder-decoder.
+
+        Example:
+            ```python
+            paris, rome = llm.score("The capital of France is", [" Paris", " Rome"])
+            assert paris.logprob > rome.logprob
+            ```
+        """
+        tokenizer = self._runner.renderer().tokenizer
+        prefix = tokenizer.prompt(prompt)
+        tails = checks.items("continuations", continuations, "a list of continuations")
+        return self._scores([prefix + tokenizer.continuation(t) for t in tails], len(prefix), cache)
+
+    def perplexity(self, text: PromptLike, *, cache: bool | None = None) -> float:
+        """Give a text's perplexity over every token but the first, which is BOS if the model has one.
+
+        `cache` and the errors are as for `score`.
+        """
+        [(logprob, each)] = self._scores([self._runner.renderer().tokenizer.prompt(text)], 1, cache)
+        return math.exp(min(-logprob / len(each), 700))
+
+    async def alogprobs(
+        self, tokens: Iterable[int], *, top: int = 0, cache: bool | None = None
+    ) -> list[Logprob]:
+        """Give a `Logprob` for each token but the first, in an event loop. It raises as `score` does.
+
+        Args:
+            tokens: Token ids, which are read as they are.
+            top: How many of the likeliest tokens to give in each place, up to 1,000.
+            cache: False keeps them out of the prefix cache.
+        """
+        ids = checks.token_ids("tokens", tokens, len(self.model.vocab))
+        if len(ids) < 2:
+            return []
+        job = self._runner.scoring(ids, 1, Options().updated({"logprobs": top, "cache": cache}))
+        self._host.worker.submit(job)
+        await job.channel.await_()
+        job.channel.require_success()
+        return _logprobs(job)
+
+    def status(self) -> Status:
+        """Tell which requests are running and queued, and what the cache holds."""
+        return status_of(self._host.worker)
+
+    def watch(self) -> StatusStream:
+        """Give the status now and after each change, for `for` or `async for`."""
+        return StatusStream(self._host.worker, self)
+
+    def cancel(self) -> None:
+        """End every reply that is running or queued, and the rest of a `chat_many`, as `"cancelled"`.
+
+        It does not stop scoring, nor a tool that a conversation is running.
+        """
+        self._cancellations += 1
+        self._host.worker.cancel_replies()
+
+    @property
+    def closed(self) -> bool:
+        """Whether it, or its model, has been closed."""
+        return self._host.closed
+
+    def close(self) -> None:
+        """Cancel every request and free the memory. A Model that was passed in stays open."""
+        self._host.close()
+
+    def _chat(self, messages: Messages, options: Options) -> Stream[Any]:
+        return self._runner.start(prepare.chat, chat_messages.copied(messages), options)
+
+    def _complete(self, prompt: PromptLike, options: Options) -> Stream[Any]:
+        if options.presentation.thinking is not None and not options.presentation.thinking_tags:
+            raise InvalidArgumentError("without a template, thinking needs thinking_tags")
+        copy = prompt.copy() if isinstance(prompt, list) else prompt
+        return self._runner.start(prepare.completion, copy, options)
+
+    def _many(
+        self,
+        start: Callable[[Any], Stream[Any]],
+        prompts: Iterable[Any],
+        errors: str,
+        progress: Progress,
+    ) -> list[Any]:
+        items, keep_errors = (
+            checks.items("prompts", prompts, "a list of prompts"),
+            _ERRORS("errors", errors),
+        )
+        cancellations = self._cancellations
+        with reporting(progress, "Generating") as report:
+            return run_many(
+                items,
+                start,
+                2 * self.parallel,
+                report,
+                keep_errors=keep_errors,
+                is_called_off=lambda: self._cancellations != cancellations,
+            )
+
+    def _scores(self, texts: list[list[int]], start: int, cache: bool | None) -> list[Score]:
+        own = Options().updated({"cache": cache})
+        self._host.worker.run(jobs := [self._runner.scoring(text, start, own) for text in texts])
+        each = ([entry.logprob for entry in _logprobs(job)] for job in jobs)
+        return [Score(sum(logprobs), logprobs) for logprobs in each]
+
+
+def _logprobs(job: Scoring) -> list[Logprob]:
+    return [Logprob(piece.tokens[0], *piece.likelihoods[0]) for piece in job.channel.pieces]

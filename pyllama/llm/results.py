@@ -1,0 +1,175 @@
+"""What an LLM gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+
+from pyllama.chat.parsing import ToolCallDelta
+from pyllama.errors import OutputError
+from pyllama.runtime.channel import Reason
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    Value = TypeVar("Value", default=Any)
+else:
+    from typing import TypeVar
+
+    Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability under the model's raw logits, and the likeliest in its place."""
+
+    token: int
+    """Its id."""
+    logprob: float
+    """The natural logarithm, before any option or constraint."""
+    top: list[tuple[int, float]]
+    """Pairs of token and log-probability, the likeliest first."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Counts of a request's tokens."""
+
+    prompt_tokens: int
+    """With one for each row of an image or a sound."""
+    cached_tokens: int
+    """Those of the prompt that did not have to be read."""
+    completion_tokens: int
+    """Those that were generated, reasoning included."""
+    drafted_tokens: int
+    """Those that were guessed ahead."""
+    accepted_tokens: int
+    """Those of the drafted tokens that were right."""
+    dropped_tokens: int = 0
+    """Those that `context_shift` took out of the model's sight."""
+
+    @property
+    def total_tokens(self) -> int:
+        """Those of the prompt and of the reply."""
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class Timings:
+    """In seconds. The three add up to the whole request."""
+
+    queue: float
+    """Until it had a slot."""
+    prompt: float
+    """From then to its first token."""
+    generation: float
+    """From then to its end."""
+
+    @property
+    def total(self) -> float:
+        """The whole request."""
+        return self.queue + self.prompt + self.generation
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that the model made. Send its result back in a message with the role `tool`."""
+
+    id: str
+    """What its result names as `tool_call_id`."""
+    name: str
+    """The tool's."""
+    arguments: dict[str, Any]
+    """Empty if what the model wrote is not a JSON object."""
+    raw_arguments: str = field(repr=False)
+    """The arguments as text."""
+    error: str | None = None
+    """Why the arguments do not fit the tool. Such a call must not be run."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What is new in a stream. The chunks' fields join to the reply's, and none splits a character."""
+
+    text: str
+    """More of the answer. It may span several tokens."""
+    reasoning: str
+    """More of the reasoning."""
+    tool_calls: list[ToolCallDelta]
+    """More of the calls, not yet validated."""
+    tokens: list[int]
+    """The new token ids."""
+    logprobs: list[Logprob] | None
+    """One for each of `tokens`, or None unless they were asked for."""
+
+
+@dataclass(frozen=True)
+class Reply(Generic[Value]):
+    """A whole answer. `str(reply)` is its text."""
+
+    text: str
+    """Without reasoning, calls, control tokens or a stop string."""
+    finish_reason: Reason
+    """`"stop"`, `"tool_calls"`, `"cancelled"`, or `"length"` at `max_tokens` or `n_ctx`."""
+    reasoning: str = field(repr=False)
+    """What the model thought before it answered, or an empty str."""
+    tool_calls: list[ToolCall]
+    """The calls that it made."""
+    tokens: list[int] = field(repr=False)
+    """All that were generated, the end token aside."""
+    usage: Usage = field(repr=False)
+    """The counts of tokens."""
+    timings: Timings = field(repr=False)
+    """Where the time went."""
+    logprobs: list[Logprob] | None = field(repr=False)
+    """One for each of `tokens`, or None unless they were asked for."""
+    end_logprob: Logprob | None = field(repr=False)
+    """That of the end token, if one ended the reply."""
+    stop: str | None = field(repr=False)
+    """The stop string that ended it, if one did."""
+    _value: Value = field(repr=False)
+    _problem: str | None = field(repr=False)
+
+    @property
+    def value(self) -> Value:
+        """The validated object under `schema=`, the text under another constraint, or None.
+
+        Raises:
+            OutputError: `max_tokens`, a stop string or `cancel` cut it short, or it fails validation.
+                `text` still has what was written.
+        """
+        if self._problem is not None:
+            raise OutputError(f"the reply has no value: {self._problem}")
+        return self._value
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI-style message, to send back with the next request."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.text or None
+            message["tool_calls"] = [_as_message(call) for call in self.tool_calls]
+        return message
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _as_message(call: ToolCall) -> dict[str, Any]:
+    arguments = call.raw_arguments if call.arguments else "{}"
+    return {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": arguments},
+    }
+
+
+class Score(NamedTuple):
+    """The natural log-probability of a continuation, and of each of its tokens."""
+
+    logprob: float
+    """Of the whole."""
+    token_logprobs: list[float]
+    """Of each token."""

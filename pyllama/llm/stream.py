@@ -1,0 +1,132 @@
+"""A reply as it is being written. Sync and async iteration are two thin readers of one transcript."""
+
+from __future__ import annotations
+
+import contextvars
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from pyllama.core.native.handle import Closeable
+from pyllama.llm.results import Chunk, Reply, Value
+from pyllama.llm.transcript import Transcript
+from pyllama.runtime.channel import Channel
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+
+_QUICK = 0.002  # seconds of parsing that an event loop will not miss
+
+
+class Cancellable(Closeable):
+    """Leaving `with` or `async with`, or dropping the object, cancels it."""
+
+    def cancel(self) -> None:
+        """End it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The same as `cancel`."""
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+
+class Stream(Cancellable, Generic[Value]):
+    """The chunks of a reply, for `for` or `async for`. It is generated whether or not it is read.
+
+    Leaving `with`, dropping it, and Ctrl-C or a task's cancellation while waiting on it all cancel it.
+    """
+
+    def __init__(self, transcript: Transcript, owner: object) -> None:
+        self._transcript = transcript
+        self._channel = transcript.channel
+        self._owner = owner  # keeps the LLM running
+
+    @property
+    def id(self) -> int:
+        """Which of `LLM.status().requests` it is."""
+        return self._channel.id
+
+    def result(self) -> Reply[Value]:
+        """Wait for the whole reply, or raise what made the request fail."""
+        self._channel.wait()
+        return self._transcript.reply()
+
+    async def aresult(self) -> Reply[Value]:
+        """As `result`, in an event loop."""
+        await self._channel.await_()
+        transcript = self._transcript
+        if (reader := transcript.reader).parser or (reader.convert and reader.validates):
+            return await in_own_thread(transcript.reply)
+        return transcript.reply()
+
+    def cancel(self) -> None:
+        """End the reply where it is, at once and from any thread."""
+        self._channel.cancel()
+
+    def __next__(self) -> Chunk:
+        transcript = self._transcript
+        with self._channel.cancelled_on_interrupt():
+            while (chunk := self._take(StopIteration)) is None:
+                self._channel.wait(transcript.seen)
+                if pause := transcript.pause:
+                    time.sleep(pause)
+                transcript.update()
+        return chunk
+
+    async def __anext__(self) -> Chunk:
+        import asyncio  # slow to import
+
+        transcript = self._transcript
+        with self._channel.cancelled_on_interrupt():
+            while (chunk := self._take(StopAsyncIteration)) is None:
+                await self._channel.await_(transcript.seen)
+                if pause := transcript.pause:
+                    await asyncio.sleep(pause)
+                if transcript.parse_seconds > _QUICK:
+                    await in_own_thread(transcript.update)
+                else:
+                    transcript.update()
+        return chunk
+
+    def _take(self, stop: type[Exception]) -> Chunk | None:
+        complete = self._transcript.complete
+        try:
+            return self._transcript.unread.popleft()
+        except IndexError:
+            if not complete:
+                return None
+        self._channel.raise_error()
+        raise stop
+
+
+def channel_of(stream: Stream[Any]) -> Channel:
+    return stream._channel  # noqa: SLF001
+
+
+async def in_own_thread(function: Callable[[], T]) -> T:
+    """The loop's default executor is the application's, and may be busy for long."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    thread = ThreadPoolExecutor(1, "pyllama-output")
+    try:  # the future has no name here, or its error's traceback would make a cycle with it
+        return await asyncio.wrap_future(thread.submit(contextvars.copy_context().run, function))
+    finally:
+        thread.shutdown(wait=False)

@@ -1,0 +1,1 @@
+"""What earlier requests have read, and how a new one starts from it."""

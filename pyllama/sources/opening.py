@@ -1,0 +1,86 @@
+"""Opening or inspecting a model by any of its names."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pyllama._base import checks
+from pyllama._base.progress import Progress
+from pyllama.core.context.inspection import InspectSettings, ModelInfo
+from pyllama.core.model.model import ModelFile
+from pyllama.core.model.placement import Placement
+from pyllama.core.model.settings import ModelSettings
+from pyllama.errors import InvalidArgumentError
+from pyllama.sources import Source, resolve
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Model(ModelFile):
+    """Weights and a vocabulary. Any number of contexts, `LLM`s and threads may share one.
+
+    The first load of a file reads all of it, for the digest by which states know the weights. A loaded
+    file may be renamed, replaced or deleted, but not overwritten.
+
+    Args:
+        source: A GGUF file, a folder, or `"org/repo[:QUANT]"`.
+        progress: True for a bar, or a function of the fraction done.
+        **settings: See `ModelSettings`.
+
+    Raises:
+        ModelError: It cannot be found, fetched or loaded.
+        BackendError: A device is missing, or there is not enough memory.
+    """
+
+    def __init__(
+        self, source: Source, *, progress: Progress = False, **settings: "Unpack[ModelSettings]"
+    ) -> None:
+        # Before a download that may take an hour.
+        Placement(checks.checked(settings, ModelSettings, beside=["progress"]))
+        super().__init__(resolve(source, progress=progress), progress=progress, **settings)
+
+
+def inspect(
+    source: Source,
+    *,
+    n_ctx: int | None = None,
+    n_seq: int = 1,
+    cache_tokens: int | None = None,
+    progress: Progress = False,
+    **settings: "Unpack[InspectSettings]",
+) -> ModelInfo:
+    """Tell what a model is, and what it would take with a `Context`, without reading its weights.
+
+    For an `LLM`, pass its `parallel` as `n_seq`, its `cache_tokens`, and `swa_full=False`. For an
+    encoder, pass `pooling`, and its `n_ctx` as `n_ubatch` too.
+
+    Args:
+        source: As for `Model`, as is `progress`.
+        n_ctx: As for `Context`, as are `n_seq` and `cache_tokens`.
+        **settings: `ModelSettings` and `ContextSettings`.
+
+    Raises:
+        ModelError: The file cannot be found, fetched or read.
+
+    Example:
+        ```python
+        info = pl.inspect("HuggingFaceTB/SmolLM2-135M-Instruct", n_ctx=8192, cache_type="q8_0")
+        print(info.quantization, info.memory.total // 2**20, "MiB")
+        ```
+    """
+    checked = checks.checked(settings, InspectSettings, beside=checks.keywords_of(inspect))
+    path = resolve(source, progress=progress).absolute()
+    return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked)
+
+
+def opened(
+    source: Source | Model, settings: Mapping[str, object], progress: Progress, owned: ExitStack
+) -> Model:
+    """A model opened here is closed with `owned`. One that was passed in is only borrowed."""
+    own = checks.part(settings, ModelSettings)
+    if not isinstance(source, Model):
+        return owned.enter_context(Model(source, progress=progress, **own))
+    if own:
+        raise InvalidArgumentError(f"{min(own)} must be given when the Model is loaded")
+    return source

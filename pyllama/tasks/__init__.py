@@ -1,1 +1,0 @@
-"""What applications call: each class does one job with one model."""

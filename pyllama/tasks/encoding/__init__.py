@@ -1,1 +1,0 @@
-"""What Embedder, Reranker and Classifier share."""
