@@ -51,7 +51,7 @@ def _linux_cores(root: Path) -> list[_Core]:
         if cpus := _cpu_list(folder / "topology/thread_siblings_list"):  # not if it is offline
             if intel:
                 cores[cpus] = _Core(cpus, int(bool(cpus & intel)))
-            elif (capacity := _read(folder / "cpu_capacity")).isdecimal():
+            elif (capacity := read(folder / "cpu_capacity")).isdecimal():
                 cores[cpus] = _Core(cpus, int(capacity))
             else:
                 return []
@@ -60,13 +60,13 @@ def _linux_cores(root: Path) -> list[_Core]:
 
 def _cpu_list(file: Path) -> frozenset[int]:
     """From the kernel's form, such as 0-3,8."""
-    spans = [span.split("-") for span in _read(file).split(",")]
+    spans = [span.split("-") for span in read(file).split(",")]
     if not all(end.isdecimal() for span in spans for end in span):
         return frozenset()
     return frozenset(cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1))
 
 
-def _read(file: Path) -> str:
+def read(file: Path) -> str:
     try:
         return file.read_text(errors="replace").strip()
     except OSError:

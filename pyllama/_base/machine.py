@@ -46,6 +46,10 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available, *_memory_left()])
 
 
+def spelled(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def _physical_cores() -> int | None:
     """Without the efficiency cores, unless this thread may use no others."""
     return cores.performance_cores(_ROOT) or _all_cores()
@@ -83,7 +87,7 @@ def _cached(group: Path) -> int:
 
 def _groups(controller: str) -> Iterator[Path]:
     """This process's control group and all above it, since each may set a limit."""
-    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+    for line in cores.read(_ROOT / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = _ROOT / "sys/fs/cgroup" / (controllers and controller)
@@ -92,11 +96,4 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _words(file: Path) -> list[str]:
-    return _read(file).split()
-
-
-def _read(file: Path) -> str:
-    try:
-        return file.read_text(errors="replace")
-    except OSError:
-        return ""
+    return cores.read(file).split()

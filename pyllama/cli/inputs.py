@@ -12,8 +12,8 @@ from typing import Any, BinaryIO
 
 import click
 
-from pyllama.cli import terminal, text_files
-from pyllama.cli.options import Command
+from pyllama.cli import flags, terminal, text_files
+from pyllama.cli.flags import Command
 from pyllama.cli.text_files import Line
 
 FILE = click.File("rb")
@@ -25,8 +25,8 @@ _COLUMN = r'"?[^\W\d][\w .#-]{0,39}"?'
 _TABLE_HEADER = re.compile(rf"{_COLUMN}([,;\t]{_COLUMN})+")  # prose has a space after a comma
 _PATIENCE = 2.0  # seconds, after which a pipe may be one that nobody will close
 
-encoding_option = click.option(
-    "--encoding", default="utf-8", metavar="NAME", help="Of the input. The default is UTF-8."
+encoding_option = flags.one(
+    "--encoding", "NAME", "Of the input. The default is UTF-8.", default="utf-8"
 )
 plain_option = click.option(
     "--format",
@@ -38,15 +38,7 @@ plain_option = click.option(
 
 def file_options(command: Command) -> Command:
     """Adds the arguments `files` and `encoding`."""
-    option = click.option(
-        "-i",
-        "--input",
-        "files",
-        type=FILE,
-        multiple=True,
-        metavar="FILE",
-        help="Read this file, or - for stdin. Repeatable.",
-    )
+    option = flags.many("-i --input files", "FILE", "Read this file, or - for stdin.", type=FILE)
     return option(encoding_option(command))
 
 

@@ -8,44 +8,38 @@ from collections.abc import Iterable
 import click
 
 import pyllama as pl
-from pyllama.cli import inputs, terminal
-from pyllama.cli.options import Keywords, bundle
+from pyllama.cli import flags, inputs, terminal
+from pyllama.cli.options import Keywords
 
-system_option = click.option("--system", metavar="TEXT", help="A system message.")
+system_option = flags.one("--system", "TEXT", "A system message.")
 complete_option = click.option(
     "--complete", is_flag=True, help="Continue the text, with no template."
 )
 
-thinking_option = bundle(
+thinking_option = flags.bundle(
     "options",
-    thinking=click.option(
+    click.option(
         "--thinking/--no-thinking", default=None, help="Whether a reasoning model reasons first."
     ),
 )
 
-constraint_options = bundle(
+constraint_options = flags.bundle(
     "options",
-    schema=click.option(
+    flags.one(
         "--schema",
+        "FILE",
+        "Answer with JSON that fits this JSON Schema.",
         type=inputs.FILE,
         callback=inputs.json_file,
-        metavar="FILE",
-        help="Answer with JSON that fits this JSON Schema.",
     ),
-    regex=click.option("--regex", metavar="PATTERN", help="Answer with a match."),
-    choices=click.option(
-        "--choice",
-        "choices",
-        multiple=True,
-        metavar="TEXT",
-        help="Answer with one of these. Repeatable.",
-    ),
-    grammar=click.option(
+    flags.one("--regex", "PATTERN", "Answer with a match."),
+    flags.many("--choice choices", "TEXT", "Answer with one of these."),
+    flags.one(
         "--grammar",
+        "FILE",
+        "Answer in this GBNF grammar.",
         type=inputs.FILE,
         callback=inputs.text_file,
-        metavar="FILE",
-        help="Answer in this GBNF grammar.",
     ),
 )
 

@@ -629,10 +629,8 @@ class LLM(Closeable):
         errors: str,
         progress: Progress,
     ) -> list[Any]:
-        items, keep_errors = (
-            checks.items("prompts", prompts, "a list of prompts"),
-            _ERRORS("errors", errors),
-        )
+        items = checks.items("prompts", prompts, "a list of prompts")
+        keep_errors = _ERRORS("errors", errors)
         cancellations = self._cancellations
         with reporting(progress, "Generating") as report:
             return run_many(

@@ -116,6 +116,5 @@ def _split(
         options, table, beside=["column", "output", "schema", *others]
     )
     stage = StageOptions(batch_size=_PROMPTS_IN_A_BATCH) | checks.part(checked, StageOptions)
-    return stage, {name: options[name] for name in checked.keys() - stage.keys()} | {
-        "schema": schema
-    }
+    request = {name: options[name] for name in checked.keys() - stage.keys()}
+    return stage, request | {"schema": schema}

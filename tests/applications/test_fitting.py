@@ -177,7 +177,7 @@ def test_a_length_that_cannot_fit_gives_both_numbers(task, leave):
 def test_a_default_that_cannot_fit_raises_and_does_not_warn(leave):
     with pl.Model(long_model(), gpu_layers=0) as model:
         leave(0)
-        with pytest.raises(pl.BackendError, match=r"n_ctx=512.* 0 MiB is free"):
+        with pytest.raises(pl.BackendError, match=r"n_ctx=512.* 0.0 MiB is free"):
             pl.LLM(model)
 
 
@@ -198,7 +198,7 @@ def test_a_model_whose_file_is_gone_is_fitted_by_an_estimate(leave, tmp_path):
         leave(64 * MIB)
         with pytest.warns(RuntimeWarning, match="memory is short"):
             feed(pl.Context(model, threads=1), [5])
-        with pytest.raises(pl.BackendError, match="64 MiB is free"):
+        with pytest.raises(pl.BackendError, match=r"64\.0 MiB is free"):
             pl.Context(model, n_ctx=2**20)
 
 

@@ -11,7 +11,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 from pyllama._base import machine
 from pyllama.capi import ffi
-from pyllama.core.model.settings import CacheType, ContextSettings, ModelSettings, fields_of
+from pyllama.core.model.settings import CacheType, ContextSettings, ModelSettings
 
 TABLES = {"llama_model_params": ModelSettings, "llama_context_params": ContextSettings}
 SET_BY_CONSTRUCTORS = {
@@ -52,7 +52,9 @@ LEFT_OUT = {
 
 @pytest.mark.parametrize("struct", TABLES)
 def test_every_field_is_set_or_left_out_for_a_reason(struct):
-    in_table = {field for fields in fields_of(TABLES[struct]).values() for field in fields}
+    in_table = {
+        f for hint in TABLES[struct].__annotations__.values() for f in hint.__metadata__[1:]
+    }
     accounted = [*in_table, *SET_BY_CONSTRUCTORS[struct], *LEFT_OUT[struct]]
     assert sorted(accounted) == sorted(name for name, _ in ffi.typeof(f"struct {struct}").fields)
 

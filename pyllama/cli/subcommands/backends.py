@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import click
 
 import pyllama as pl
+from pyllama.cli import flags, terminal
 from pyllama.cli import options as shared
-from pyllama.cli import terminal
 
 _name = click.argument(
     "name", type=click.Choice(["cuda", "vulkan", "metal", "rpc"], case_sensitive=False)
@@ -101,9 +101,7 @@ def doctor(as_json: bool) -> None:
     type=click.IntRange(0, 65535),
     help="0 picks a free one.",
 )
-@click.option(
-    "--device", "devices", multiple=True, metavar="NAME", help="Default: the GPUs, or else the CPU."
-)
+@flags.one("--device devices", "NAME", "Default: the GPUs, or else the CPU.", multiple=True)
 @shared.threads_option
 def rpc(host: str, port: int, devices: tuple[str, ...], threads: int | None) -> None:
     """Lend this machine's devices to another.

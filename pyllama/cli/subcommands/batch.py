@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 import pyllama as pl
-from pyllama.cli import inputs, models, replies, terminal
+from pyllama.cli import flags, inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 from pyllama.cli.text_files import Line
@@ -27,7 +27,7 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')  # an array too, which must n
 @click.command()
 @click.argument("file", type=inputs.FILE, required=False)
 @shared.source_option()
-@click.option("-o", "--output", metavar="FILE", help="Write here, and resume what is there.")
+@flags.one("-o --output", "FILE", "Write here, and resume what is there.")
 @click.option(
     "--format",
     "layout",
@@ -36,9 +36,7 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')  # an array too, which must n
 )
 @inputs.encoding_option
 @click.option("--keep-going", is_flag=True, help="Give a bad line an error as its result.")
-@click.option(
-    "--parallel", type=int, default=8, metavar="N", help="Requests at once, 8 unless set."
-)
+@flags.count("--parallel", "Requests at once, 8 unless set.", default=8)
 @replies.complete_option
 @replies.system_option
 @click.option("--json", is_flag=True, expose_value=False, help="Results are always JSON.")

@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 import pyllama as pl
-from pyllama.cli import models, terminal
+from pyllama.cli import flags, models, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 
@@ -14,16 +14,12 @@ _DERIVED = ("total_tokens", "seconds", "prompt_speed", "generation_speed", "spee
 
 @click.command()
 @shared.source_option()
-@shared.bundle(
+@flags.bundle(
     "settings",
-    prompt_tokens=click.option(
-        "-p", "--prompt-tokens", type=int, metavar="N", help="For each sequence, 512 unless set."
-    ),
-    generated_tokens=click.option(
-        "-n", "--generated-tokens", type=int, metavar="N", help="For each sequence, 128 unless set."
-    ),
-    parallel=click.option("--parallel", type=int, metavar="N", help="Sequences, 1 unless set."),
-    repeats=click.option("--repeats", type=int, metavar="N", help="For a median, 3 unless set."),
+    flags.count("-p --prompt-tokens", "For each sequence, 512 unless set."),
+    flags.count("-n --generated-tokens", "For each sequence, 128 unless set."),
+    flags.count("--parallel", "Sequences, 1 unless set."),
+    flags.count("--repeats", "For a median, 3 unless set."),
 )
 @shared.json_option
 @shared.model_options

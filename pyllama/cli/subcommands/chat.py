@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from pyllama.cli import models, replies
+from pyllama.cli import flags, models, replies
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 
@@ -12,7 +12,7 @@ from pyllama.cli.options import Keywords
 @click.command()
 @shared.source_option()
 @replies.system_option
-@click.option("--load", metavar="FILE", help="Carry on a conversation that /save wrote.")
+@flags.one("--load", "FILE", "Carry on a conversation that /save wrote.")
 @shared.json_option
 @shared.generation_options
 @replies.thinking_option

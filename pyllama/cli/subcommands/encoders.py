@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import click
 
 import pyllama as pl
-from pyllama.cli import inputs, terminal
+from pyllama.cli import flags, inputs, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 from pyllama.errors import ContextFullError, InvalidArgumentError
@@ -77,7 +77,7 @@ def embed(
 @shared.source_option(required=True)
 @inputs.file_options
 @inputs.plain_option
-@click.option("--top", type=click.IntRange(0), metavar="N", help="Print only the best.")
+@flags.one("--top", "N", "Print only the best.", type=click.IntRange(0))
 @_truncate_option
 @shared.json_option
 @shared.model_options

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 import pyllama as pl
+from pyllama.cli import flags, terminal
 from pyllama.cli import options as shared
-from pyllama.cli import terminal
 from pyllama.errors import ModelError
 
 
@@ -35,9 +35,7 @@ def pull(source: str, projector: bool, as_json: bool) -> None:
 @click.command()
 @click.argument("checkpoint")
 @click.argument("output")
-@click.option(
-    "--quant", metavar="KIND", help="Unless set, Q8_0 for generators and F16 for encoders."
-)
+@flags.one("--quant", "KIND", "Unless set, Q8_0 for generators and F16 for encoders.")
 @click.option("--projector", is_flag=True, help="Write the part that reads images or audio.")
 @shared.json_option
 def convert(

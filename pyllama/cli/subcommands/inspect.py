@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import pyllama as pl
+from pyllama._base import machine
+from pyllama.cli import flags, terminal
 from pyllama.cli import options as shared
-from pyllama.cli import terminal
 from pyllama.cli.options import Keywords
 from pyllama.errors import ModelError
 
@@ -26,10 +27,7 @@ _brief.maxstring, _brief.maxlist = 72, 8
 @click.argument("source")
 @click.option("--metadata", is_flag=True, help="Also list the file's keys, with long values cut.")
 @shared.json_option
-@shared.bundle(
-    "settings",
-    n_seq=click.option("--n-seq", type=int, metavar="N", help="Sequences of --n-ctx tokens each."),
-)
+@flags.bundle("settings", flags.count("--n-seq", "Sequences of --n-ctx tokens each."))
 @shared.model_options
 @shared.cache_options
 def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> None:
@@ -81,16 +79,14 @@ def _summary(info: pl.ModelInfo, memory: Footprint | None) -> Iterator[tuple[str
     if memory is None:
         return
     parts = {"weights": memory.weights, "cache": memory.cache, "compute": memory.compute}
-    yield "Memory", _size(memory.total)
-    yield from ((f"- {part}", _size(size)) for part, size in parts.items())
-    yield from ((f"- on {device}", _size(size)) for device, size in memory.by_device.items())
+    yield "Memory", machine.spelled(memory.total)
+    yield from ((f"- {part}", machine.spelled(size)) for part, size in parts.items())
+    yield from (
+        (f"- on {device}", machine.spelled(size)) for device, size in memory.by_device.items()
+    )
     yield "CPU kernels", ""
     for choice in info.kernels:
         yield f"- {choice.work}", choice.kernels or f"llama.cpp's: {choice.reason}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _finite(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, BinaryIO
 import click
 
 import pyllama as pl
-from pyllama.cli import inputs, models, replies, terminal
+from pyllama.cli import flags, inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 
@@ -16,8 +16,8 @@ from pyllama.cli.options import Keywords
 @inputs.file_options
 @replies.complete_option
 @replies.system_option
-@click.option("--image", "images", multiple=True, metavar="FILE", help="A picture. Repeatable.")
-@click.option("--audio", "sounds", multiple=True, metavar="FILE", help="A sound. Repeatable.")
+@flags.many("--image images", "FILE", "A picture.")
+@flags.many("--audio sounds", "FILE", "A sound.")
 @shared.json_option
 @shared.generation_options
 @replies.thinking_option

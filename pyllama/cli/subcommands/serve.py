@@ -11,43 +11,37 @@ from pathlib import Path
 import click
 
 import pyllama as pl
-from pyllama.cli import keywords, models, options, terminal
+from pyllama.cli import flags, keywords, models, options, terminal
 from pyllama.cli.options import Keywords
 from pyllama.errors import Error
 
 _KEY_VARIABLE = "PYLLAMA_API_KEY"
 _PLACEMENT = ("threads", "gpu_layers", "devices", "rpc")  # the rest describe one model
 
-_sharing_options = options.bundle(
+_sharing_options = flags.bundle(
     "llm_settings",
-    parallel=click.option("--parallel", type=int, metavar="N", help="Generations in one batch."),
-    cache_tokens=click.option(
-        "--cache-tokens", type=int, metavar="N", help="The pool of tokens that they share."
-    ),
+    flags.count("--parallel", "Generations in one batch."),
+    flags.count("--cache-tokens", "The pool of tokens that they share."),
 )
-_limit_options = options.bundle(
+_limit_options = flags.bundle(
     "limits",
-    max_queue=click.option(
-        "--max-queue", type=click.IntRange(0), metavar="N", help="Requests that may wait: 64."
-    ),
-    max_body_bytes=click.option(
-        "--max-body-bytes", type=click.IntRange(1), metavar="N", help="Of a request: 32 MiB."
-    ),
+    flags.one("--max-queue", "N", "Requests that may wait: 64.", type=click.IntRange(0)),
+    flags.one("--max-body-bytes", "N", "Of a request: 32 MiB.", type=click.IntRange(1)),
 )
 
 
 @click.command()
 @options.source_option()
-@click.option("--embedding", metavar="SOURCE", help="A model for /v1/embeddings.")
-@click.option("--reranker", metavar="SOURCE", help="A model for /v1/rerank.")
+@flags.one("--embedding", "SOURCE", "A model for /v1/embeddings.")
+@flags.one("--reranker", "SOURCE", "A model for /v1/rerank.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
+@flags.one(
     "--port",
+    "N",
+    "0 picks a free one.",
     type=click.IntRange(0, 65535),
     default=8080,
     show_default=True,
-    metavar="N",
-    help="0 picks a free one.",
 )
 @click.option(
     "--api-key",
@@ -56,27 +50,17 @@ _limit_options = options.bundle(
     default=lambda: os.environ.get(_KEY_VARIABLE),
     help=f"What clients must send. The default is ${_KEY_VARIABLE}.",
 )
-@click.option(
-    "--allow-origin",
-    "allow_origins",
-    multiple=True,
-    metavar="ORIGIN",
-    help="A site whose pages may call the server, or *. Repeatable.",
+@flags.many(
+    "--allow-origin allow_origins", "ORIGIN", "A site whose pages may call the server, or *."
 )
-@click.option(
-    "--allow-host",
-    "allow_hosts",
-    multiple=True,
-    metavar="NAME",
-    help="A name that the server goes by, or *. Repeatable.",
-)
-@click.option(
+@flags.many("--allow-host allow_hosts", "NAME", "A name that the server goes by, or *.")
+@flags.one(
     "--shutdown-timeout",
+    "SECONDS",
+    "How long requests may go on after SIGTERM or Ctrl-C.",
     type=click.IntRange(0, 86_400),
     default=60,
     show_default=True,
-    metavar="SECONDS",
-    help="How long requests may go on after SIGTERM or Ctrl-C.",
 )
 @click.option("--truncate", is_flag=True, help="Cut a text that is too long to embed or rerank.")
 @_limit_options

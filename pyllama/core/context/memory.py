@@ -99,10 +99,8 @@ class Memory:
 
     def shift(self, seq: int, delta: int, start: int = 0, stop: int | None = None) -> None:
         """Add `delta` to the positions in a range."""
-        delta, most = (
-            checks.integer("delta", delta, -checks.INT32_MAX),
-            self._executor.traits.positions,
-        )
+        delta = checks.integer("delta", delta, -checks.INT32_MAX)
+        most = self._executor.traits.positions
         with self._executor.lock:
             start, stop = self._movable(seq := self._seq(seq), start, stop)
             positions = self._sequences.positions(seq)

@@ -84,10 +84,8 @@ def _replace(executor: Executor, state: StateData, seq: int) -> None:
     outputs.clear()
     sequences.erase(seq)
     tokens = None if state.tokens is None else list(state.tokens)
-    record, is_alike = (
-        Record(tokens, state.logits, state.edited),
-        state.fingerprints == fingerprints(executor),
-    )
+    record = Record(tokens, state.logits, state.edited)
+    is_alike = state.fingerprints == fingerprints(executor)
     if is_alike and sequences.replace(seq, state.blob, state.length, record):
         if state.logits is not None:
             outputs.logits.reset([0], {0: state.logits})

@@ -27,8 +27,8 @@ def require(what: str, needed: Mapping[str, int], free: Mapping[str, int], advic
     if device := short_of(needed, free):
         where = "" if device == HOST else f" on {device}"
         raise BackendError(
-            f"{what} needs {_size(needed[device])} of memory{where}, and "
-            f"{_size(free[device])} is free. {advice}"
+            f"{what} needs {machine.spelled(needed[device])} of memory{where}, and "
+            f"{machine.spelled(free[device])} is free. {advice}"
         )
 
 
@@ -37,7 +37,3 @@ def require_for_logits(rows: int, n_vocab: int) -> None:
     if (needed := 4 * (rows + computing) * n_vocab) > _NOT_WORTH_ASKING:
         advice = "Ask for fewer outputs in one batch."
         require(f"a batch with {rows:,} rows of logits", {HOST: needed}, free_on([]), advice)
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

@@ -195,10 +195,6 @@ class TaskSettings(ModelSettings, ComputeSettings, total=False):
     """Those of a class that opens both a model and a context."""
 
 
-def fields_of(table: type) -> dict[str, tuple[str, ...]]:
-    return {name: hint.__metadata__[1:] for name, hint in table.__annotations__.items()}
-
-
 def assign(params: object, table: type, settings: Mapping[str, object]) -> None:
     """Write them into one of the engine's structs. A table's later keys override its earlier ones."""
     for name, hint in table.__annotations__.items():

@@ -219,10 +219,8 @@ class Conversation:
             except ContextFullError:
                 return math.inf
 
-        n_ctx, most = (
-            self._runner.traits.positions,
-            options.over(self._runner.defaults).limits.max_tokens,
-        )
+        n_ctx = self._runner.traits.positions
+        most = options.over(self._runner.defaults).limits.max_tokens
         return history.within(n_ctx - min(most or n_ctx // 4, n_ctx // 2), length)
 
 
