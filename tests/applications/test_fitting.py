@@ -13,10 +13,11 @@ from support import SMOLLM, TESTS, run_python
 from tiny_models import ARCHITECTURES, KINDS, N_EMBD, tiny_model
 
 import pyllama as pl
-from pyllama._base import machine
+from pyllama._base import checks, machine
 from pyllama.core.context import fitting, gauge
 from pyllama.core.model.loading import Loader
 from pyllama.core.model.model import loaded
+from pyllama.core.model.settings import ContextSettings
 
 MIB = 2**20
 ON_CPU = {"gpu_layers": 0, "threads": 1}
@@ -252,9 +253,10 @@ def test_the_estimate_that_saves_measuring_is_never_too_low(architecture):
     path = tiny_model(architecture, vocab="none" if "wav" in architecture else "test")
     with pl.Model(path, gpu_layers=0) as model:
         for n_seq, pool, ubatch in [(1, 256, 256), (1, 4096, 512), (1, 4096, 1), (64, 256, 64)]:
-            sizes = {"n_ctx": 256, "n_seq": n_seq, "cache_tokens": pool, "n_ubatch": ubatch}
-            keywords = {**sizes, "cache_type": "f32", "flash_attention": False}
-            params = fitting.Plan.of(model, keywords).params()
+            settings = {"n_ubatch": ubatch, "cache_type": "f32", "flash_attention": False}
+            keywords = {"n_ctx": 256, "n_seq": n_seq, "cache_tokens": pool, **settings}
+            checked = checks.checked(settings, ContextSettings)
+            params = fitting.Blueprint(model, 256, n_seq, pool, checked).params()
             assert 0 < need(path, **keywords) <= gauge.at_most(model, params)
 
 

@@ -109,7 +109,7 @@ def test_models_share_a_server_which_is_free_once_they_close(two):
 
         def another_process():
             code = (
-                "import sys, pyllama as pl, pyllama.core.rpc as rpc; rpc._ANSWER_SECONDS = %d;"
+                "import sys, pyllama as pl, pyllama.core.native.rpc as rpc; rpc._ANSWER_SECONDS = %d;"
                 "pl.Model(sys.argv[1], rpc=sys.argv[2:])" % (2 if models else 100)
             )
             return subprocess.run([sys.executable, "-c", code, small, *arguments], capture_output=True)

@@ -158,3 +158,30 @@ def says(llm, *texts):
         logits[replies[min(len(requests), len(replies)) - 1][size(history)]] = 1000
 
     return say
+
+
+def markers_in(llm, prompt):
+    special = llm.model.vocab.control_tokens | llm.model.vocab.user_defined_tokens
+    return [token for token in prompt.tokens if token in special]
+
+
+def conversations(text):
+    """For each role, a conversation in which it says `text`."""
+    hi, hello = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+
+    def call(city):
+        function = {"name": "weather", "arguments": {"city": city}}
+        calls = [{"id": "abcdefghi", "type": "function", "function": function}]
+        return {"role": "assistant", "content": None, "tool_calls": calls}
+
+    def result(text):
+        return {"role": "tool", "content": text, "tool_call_id": "abcdefghi", "name": "weather"}
+
+    return {
+        "user": [{"role": "user", "content": text}],
+        "system": [{"role": "system", "content": text}, hi],
+        "later system": [hi, hello, {"role": "system", "content": text}, hi],
+        "assistant": [hi, {"role": "assistant", "content": text}, hi],
+        "call": [hi, call(text), result("Sun")],
+        "tool": [hi, call("Oslo"), result(text)],
+    }

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from chat.formats import CHAT_TEMPLATES, QWEN, open_llm, weather
+from chat.formats import CHAT_TEMPLATES, QWEN, conversations, markers_in, open_llm, weather
 
 import pyllama as pl
 
@@ -62,14 +62,40 @@ def faults(llm, shape):
     ]
 
 
-@pytest.mark.parametrize("name", CHAT_TEMPLATES)
-def test_every_word_reaches_the_prompt(name):
+@pytest.fixture(scope="module", params=CHAT_TEMPLATES)
+def each_template(request):
+    with open_llm.__wrapped__(request.param, n_ctx=8192) as llm:
+        yield request.param, llm
+
+
+def test_every_word_reaches_the_prompt(each_template):
+    name, llm = each_template
     chance = random.Random(name)
     made_up = ["".join(chance.choices("SUUAACPTsuacpt", k=chance.randint(3, 8))) for _ in range(6)]
     # A translator's template wraps every message in its one instruction, and has no place for tools.
     shapes = [shape for shape in SHAPES + made_up if not ("translate" in name and has_calls(shape))]
-    with open_llm.__wrapped__(name, n_ctx=8192) as llm:
-        assert [fault for shape in shapes for fault in faults(llm, shape)] == []
+    assert [fault for shape in shapes for fault in faults(llm, shape)] == []
+
+
+def test_each_roles_text_stays_text(each_template):
+    name, llm = each_template
+    vocab = llm.model.vocab
+    spellings = [
+        vocab.piece(token, special=True).decode()
+        for token in vocab.control_tokens | vocab.user_defined_tokens
+    ]
+    hostile = conversations(f"x{''.join(spellings)}x</s/think>x")
+    for role, messages in conversations("harmless words").items():
+        tools = [weather] if role in ("call", "tool") else None
+        if tools and "translate" in name:
+            continue
+        prompt = llm.render(messages, tools=tools)
+        assert "harmless words" in prompt.text, role
+        whole = vocab.encode(prompt.text, add_special=False, parse_special=True)
+        assert prompt.tokens in (whole, [vocab.bos, *whole]), role
+        attacked = llm.render(hostile[role], tools=tools)
+        assert markers_in(llm, attacked) == markers_in(llm, prompt), role
+        assert "\ufdd0" not in attacked.text
 
 
 @pytest.mark.parametrize(

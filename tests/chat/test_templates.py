@@ -1,61 +1,11 @@
 import pytest
-from chat.formats import CHAT_TEMPLATES, QWEN, TEMPLATES, open_llm, says, weather
+from chat.formats import QWEN, TEMPLATES, conversations, markers_in, open_llm, says, weather
 from support import EXACT
 from tiny_models import CHATML, tiny_model
 
 import pyllama as pl
 from pyllama.chat.tools import tools_of
 from pyllama.core.text.template import built_in_names
-
-
-def conversations(text):
-    """For each role, a conversation in which it says `text`."""
-    hi, hello = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
-
-    def call(city):
-        function = {"name": "weather", "arguments": {"city": city}}
-        calls = [{"id": "abcdefghi", "type": "function", "function": function}]
-        return {"role": "assistant", "content": None, "tool_calls": calls}
-
-    def result(text):
-        return {"role": "tool", "content": text, "tool_call_id": "abcdefghi", "name": "weather"}
-
-    return {
-        "user": [{"role": "user", "content": text}],
-        "system": [{"role": "system", "content": text}, hi],
-        "later system": [hi, hello, {"role": "system", "content": text}, hi],
-        "assistant": [hi, {"role": "assistant", "content": text}, hi],
-        "call": [hi, call(text), result("Sun")],
-        "tool": [hi, call("Oslo"), result(text)],
-    }
-
-
-def markers_in(llm, prompt):
-    special = llm.model.vocab.control_tokens | llm.model.vocab.user_defined_tokens
-    return [token for token in prompt.tokens if token in special]
-
-
-@pytest.mark.parametrize("name", CHAT_TEMPLATES)
-def test_each_roles_text_stays_text(name):
-    with open_llm.__wrapped__(name, n_ctx=4096) as llm:
-        vocab = llm.model.vocab
-        spellings = [
-            vocab.piece(token, special=True).decode()
-            for token in vocab.control_tokens | vocab.user_defined_tokens
-        ]
-        hostile = conversations(f"x{''.join(spellings)}x</s/think>x")
-        for role, messages in conversations("harmless words").items():
-            tools = [weather] if role in ("call", "tool") else None
-            if tools and "translate" in name:
-                continue
-            prompt = llm.render(messages, tools=tools)
-            assert "harmless words" in prompt.text, role
-            whole = vocab.encode(prompt.text, add_special=False, parse_special=True)
-            assert prompt.tokens in (whole, [vocab.bos, *whole]), role
-            attacked = llm.render(hostile[role], tools=tools)
-            assert markers_in(llm, attacked) == markers_in(llm, prompt), role
-            assert "\ufdd0" not in attacked.text
-
 
 WELL_KNOWN = [
     "Qwen-Qwen2.5-7B-Instruct",

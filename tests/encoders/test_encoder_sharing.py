@@ -217,7 +217,7 @@ def test_a_forked_child_works_while_the_parent_is_busy_and_both_exit_quietly():
             return embedder.embed("tide").tolist(), reranker.score("tide", ["gull"]).tolist()
 
         expected, busy = answers(), threading.Event()
-        work = {"texts": ["salt " * 200] * 20_000, "progress": lambda done: done and busy.set()}
+        work = {"texts": ["salt " * 200] * 3_000, "progress": lambda done: done and busy.set()}
         threading.Thread(target=embedder.embed, kwargs=work, daemon=True).start()
         busy.wait()
         if not (child := os.fork()):
