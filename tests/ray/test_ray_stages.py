@@ -147,7 +147,8 @@ def test_a_row_that_always_kills_its_actor_fails_the_run(cluster, tmp_path):
         os._exit(1)
 
     rows = ray.data.from_arrow(pa.table({"prompt": ["Poison"]}))
-    with pytest.raises(pl.EngineError, match=r"died 4 times while working on \['Poison'\]"):
+    cause = r"EngineError: the actor died 4 times while working on \['Poison'\]"
+    with pytest.raises(ray.exceptions.RayTaskError, match=cause):
         plr.complete(rows, tiny_model("llama"), settings=SETTINGS, sampler=die).take_all()
     assert len(list(tmp_path.iterdir())) == 4
 
