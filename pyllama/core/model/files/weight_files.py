@@ -4,6 +4,7 @@ import hashlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from io import FileIO
@@ -36,6 +37,7 @@ class WeightFiles:
             except OSError as error:
                 raise ModelError(f"cannot read {self._paths[0]}: {error.strerror}") from error
             self.close = opened.pop_all().close
+        weakref.finalize(self, self.close).atexit = False  # a forked child may never free its model
 
     @property
     def are_untouched(self) -> bool:
