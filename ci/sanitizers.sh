@@ -44,7 +44,7 @@ grep --no-filename "SUMMARY.*heap-use-after-free" "$reports"/*
 (($#)) || set -- -k "not (are_flat or no_memory or stay_in_their_file or smollm2 or (number_of_threads and 64))" \
   tests/bindings/kernels tests/core/test_sampler.py tests/capi/test_{guards,engine_callbacks}.py \
   tests/core/test_{context,lifetime,settings,vocab}.py tests/runtime/test_stopping.py \
-  tests/chat/test_{constraints,templates,tools}.py
+  tests/chat/test_{constraints,templates,tools}.py tests/chat/test_histories.py::test_each_roles_text_stays_text
 status=0
 # UBSan writes to stderr whatever it is told, and a capture of that descriptor would die with the test.
 sanitized -m pytest --capture=sys "$@" || status=$?
