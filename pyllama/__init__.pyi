@@ -37,6 +37,8 @@ from .errors import Error as Error
 from .errors import InvalidArgumentError as InvalidArgumentError
 from .errors import ModelError as ModelError
 from .errors import OutputError as OutputError
+from .errors import QueueFullError as QueueFullError
+from .errors import RequestTimeoutError as RequestTimeoutError
 from .errors import StateError as StateError
 from .errors import UnsupportedError as UnsupportedError
 from .llm.bench import Benchmark as Benchmark

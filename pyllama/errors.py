@@ -52,3 +52,11 @@ class ClosedError(Error):
 
 class EngineError(Error):
     """The engine failed in a way that no check foresaw. In a step, that clears a recurrent state."""
+
+
+class QueueFullError(Error):
+    """An `LLM` has as many requests waiting as its `max_queue` allows. Try again later."""
+
+
+class RequestTimeoutError(Error, TimeoutError):
+    """A request had not ended when its `timeout` ran out."""

@@ -2,6 +2,7 @@
 #include "chat.h"
 
 #include "module.h"
+#include "peg.h"
 #include "sampling.h"
 
 namespace {
@@ -116,6 +117,7 @@ void bind_chat(py::module_ &module) {
         .def_readonly("visible_tokens", &Rendering::visible_tokens)
         .def_readonly("trigger_tokens", &Rendering::trigger_tokens)
         .def_readonly("trigger_patterns", &Rendering::trigger_patterns)
+        .def("parser_nodes", [](const Rendering &rendering) { return peg_nodes(rendering.parser.parser); })
         .def("parse", &Rendering::parse);
     py::class_<Template>(module, "Template", py::module_local())
         .def(py::init([](Address vocab, const std::string &source, const std::string &bos, const std::string &eos) {

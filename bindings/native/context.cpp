@@ -1,7 +1,6 @@
 // Filling and running a batch.
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 
@@ -13,13 +12,19 @@ namespace {
 
 // Set from any thread, and read by the engine after every node of the graph.
 struct Flag {
+    explicit Flag(bool suffices) : suffices(suffices) {}
+    const bool suffices;
     std::atomic<bool> is_set{false};
 };
 using Flags = std::vector<std::shared_ptr<Flag>>;
 
-bool all_are_set(void *flags) {
-    const auto &all = *static_cast<const Flags *>(flags);
-    return std::all_of(all.begin(), all.end(), [](const auto &flag) { return flag->is_set.load(); });
+bool should_stop(void *flags) {
+    bool all_are_set = true;
+    for (const auto &flag : *static_cast<const Flags *>(flags)) {
+        if (flag->suffices && flag->is_set) return true;
+        all_are_set &= flag->suffices || flag->is_set;
+    }
+    return all_are_set;
 }
 
 constexpr int kLostWeights = -100;  // beside llama_process's own results
@@ -30,7 +35,7 @@ int process(Address address, Address batch, int type, Flags flags) {
         ~Watch() { llama_set_abort_callback(context, nullptr, nullptr); }
     } watch{borrow<llama_context>(address)};
     const CpuLease lease(watch.context);
-    if (!flags.empty()) llama_set_abort_callback(watch.context, all_are_set, &flags);
+    if (!flags.empty()) llama_set_abort_callback(watch.context, should_stop, &flags);
     const LostPages lost(llama_get_model(watch.context));
     const int status = llama_process(watch.context, llama_process_type(type), borrow<llama_batch_ext>(batch));
     return lost.were_read() ? kLostWeights : status;
@@ -102,7 +107,7 @@ std::pair<int64_t, int64_t> file_stamp(int descriptor) {
 
 void bind_context(py::module_ &module) {
     py::class_<Flag, std::shared_ptr<Flag>>(module, "Flag", py::module_local())
-        .def(py::init())
+        .def(py::init<bool>(), py::arg("suffices") = false)
         .def("set", [](Flag &flag) { flag.is_set = true; });
     module.attr("LOST_WEIGHTS") = kLostWeights;
     module.def("forget_steps", LostPages::forget_other_threads);

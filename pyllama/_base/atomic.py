@@ -41,15 +41,19 @@ def replacing(
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _new_scratch(path: Path) -> Path:
+def sweep(folder: Path) -> None:
+    """A killed process leaves its scratch folder behind, but not its hold on the lock."""
     from filelock import FileLock
 
-    if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "it is a folder or a device, and not a regular file")
-    # A killed process leaves its scratch folder behind, but not its hold on the lock.
-    for mark in path.parent.glob(f"{_SCRATCH}*/locked"):
+    for mark in folder.glob(f"{_SCRATCH}*/locked"):
         with suppress(OSError):  # which a timeout is too
             with FileLock(mark.with_name("lock"), timeout=0):
                 pass
             shutil.rmtree(mark.parent)
+
+
+def _new_scratch(path: Path) -> Path:
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is a folder or a device, and not a regular file")
+    sweep(path.parent)
     return Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=path.parent))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 LOST_WEIGHTS: int
 
 class Flag:
+    def __init__(self, suffices: bool = False) -> None: ...
     def set(self) -> None: ...
 
 class Progress:
@@ -51,6 +52,7 @@ class Rendering:
     visible_tokens: set[int]
     trigger_tokens: list[int]
     trigger_patterns: list[str]
+    def parser_nodes(self) -> tuple[int, list[tuple[str, str, list[int], int, int]]]: ...
     def parse(
         self, output: bytes, ids: array[int], partial: bool, /
     ) -> tuple[str, str, list[tuple[str, str, str]]]: ...

@@ -14,6 +14,8 @@ from pyllama.core.text.template import Inputs
 from pyllama.errors import InvalidArgumentError
 
 _MODES = ("auto", "none", "required")
+_AT_ONCE = "Answer with JSON that fits this schema:"
+_AFTER_CALLS = "Call the tools that you need. Then answer with JSON that fits this schema:"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Presentation:
     add_generation_prompt: bool | None = None
     now: datetime | None = None
     show_schema: bool = True
+    suffix: str | None = None
 
     @property
     def reasoning_budget(self) -> int | None:
@@ -60,8 +63,10 @@ def inputs_for(
         raise InvalidArgumentError("continue_final_message leaves no place for a generation prompt")
     offered = tools.values() if choice in _MODES else [tools[choice]]
     is_parallel = options.parallel_tool_calls
+    if schema is not None and options.show_schema:
+        messages = _showing(schema, messages, _AFTER_CALLS if tools else _AT_ONCE)
     return Inputs(
-        _showing(schema, messages) if schema is not None and options.show_schema else messages,
+        messages,
         with_parameters([tool.definition for tool in offered], for_templates),
         tool_choice=choice if choice in _MODES else "required",
         parallel_tool_calls=choice in _MODES if is_parallel is None else is_parallel,
@@ -73,12 +78,12 @@ def inputs_for(
     )
 
 
-def _showing(schema: object, messages: list[Message]) -> list[Message]:
+def _showing(schema: object, messages: list[Message], words: str) -> list[Message]:
     """It opens the user's last message, so it stays cached across questions, and so do earlier turns."""
     from pyllama.chat.schemas.schema import schema_of  # slow to import
 
     spelled = json.dumps(schema_of("schema", schema).document, ensure_ascii=False)
-    request = f"Answer with JSON that fits this schema:\n{spelled}\n"
+    request = f"{words}\n{spelled}\n"
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         return [{"role": "system", "content": request}, *messages]

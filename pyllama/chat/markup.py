@@ -1,24 +1,22 @@
 """Learns the markup around a reply's parts, by rendering made-up replies and looking at them."""
 
-import itertools
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from pyllama.chat.parsing import Parser
 from pyllama.chat.prompt import PromptTokenizer, opens_reasoning
 from pyllama.chat.templates import Template
 from pyllama.core.text.template import Inputs, Rendering
-from pyllama.core.text.vocab import Vocab
 from pyllama.errors import InvalidArgumentError
-from pyllama.runtime.channel import Piece
 from pyllama.runtime.constraints.reasoning import Frame
 
-_REASONING, _ANSWER, _NAME = "reasoning_2468", "answer_2468", "name_2468"
+SAMPLE_TOOL, SAMPLE_ARGUMENT = "name_2468", "b_2468"
+_REASONING, _ANSWER = "reasoning_2468", "answer_2468"
 _BLANKS = ("\n", "\n\n", " ")
 _HI = {"role": "user", "content": "Hi"}
-_LONGEST_OPENING = 160
 
 
 class Markup:
@@ -26,7 +24,6 @@ class Markup:
         self,
         template: Template,
         tokenizer: PromptTokenizer,
-        vocab: Vocab,
         inputs: Inputs,
         syntax: Rendering,
         last_thought: str = "",
@@ -34,9 +31,7 @@ class Markup:
         """`last_thought` is written before the end of reasoning that has used up its budget."""
         self._template = template
         self._tokenizer = tokenizer
-        self._vocab = vocab
         self._inputs = inputs
-        self._syntax = syntax
         self._begun = syntax.generation_prompt
         self._start, self._ends = syntax.reasoning_start, syntax.reasoning_ends
         self._is_open = opens_reasoning(syntax)
@@ -44,9 +39,10 @@ class Markup:
 
     def frame(self, *, to_answer: bool) -> Frame:
         """Unless it leads `to_answer`, it stops where an answer and a tool call would part."""
-        opening, bridge, direct = ("", "", "") if self._inputs.continues else self._surroundings()
+        opening, bridge, direct = self._surroundings
+        has_channels, has_bridge = bool(direct.strip()), bool(bridge.strip())
         if not to_answer:
-            bridge, direct = bridge.removesuffix(direct), ""
+            bridge, direct = bridge.removesuffix(self._lead), ""
         encode = self._tokenizer.markup
         return Frame(
             start=self._start.encode(),
@@ -58,57 +54,53 @@ class Markup:
             else [],
             bridge=encode(bridge if bridge.strip() else ""),
             direct=encode(direct if direct.strip() else ""),
-            blanks=_blanks(self._tokenizer),
+            blanks=[] if has_bridge else _blanks(self._tokenizer),
+            exits={end.encode(): encode(end) for end in self._ends[1:] if self._ends[0] not in end},
+            has_channels=has_channels,
         )
 
-    def call_opening(self) -> list[int]:
-        """What comes before a tool's name: the least that the parser takes as a call, with no text."""
-        if self._surroundings()[2].strip():
-            return []  # every part of such a reply is a message, and a call has several ways in
-        tool = self._inputs.tools[0]["function"]
-        name, arguments = tool["name"], {"a": 1} if tool["parameters"]["properties"] else {}
-        call = {
-            "id": "call12345",
-            "type": "function",
-            "function": {"name": _NAME, "arguments": json.dumps(arguments)},
+    def lead_to_answer(self) -> list[int]:
+        """From where an answer and a tool call part."""
+        return self._tokenizer.markup(self._lead if self._lead.strip() else "")
+
+    def requiring_a_call(self) -> Rendering:
+        return self._template.apply(
+            self._inputs._replace(messages=[_HI], tool_choice="required", continues=False)
+        )
+
+    def sample_of_calls(self, **fields: str) -> str:
+        """A turn with made-up calls, as the template writes it."""
+        function = {
+            "name": SAMPLE_TOOL,
+            "arguments": json.dumps({"a_2468": "b", SAMPLE_ARGUMENT: 1}),
         }
-        result = {"role": "tool", "content": _ANSWER, "tool_call_id": "call12345", "name": "x"}
-        written = self._render([{"role": "assistant", "tool_calls": [call]}, result], False)
-        turn = (
-            "".join(text for text, _ in written.parts).rpartition(_REASONING)[2] if written else ""
+        ids = ["call12345", "call67890"][: 1 + self._inputs.parallel_tool_calls]
+        calls = [{"id": each, "type": "function", "function": function} for each in ids]
+        results = [
+            {"role": "tool", "content": _ANSWER, "tool_call_id": i, "name": SAMPLE_TOOL}
+            for i in ids
+        ]
+        written = self._render(
+            [{"role": "assistant", "tool_calls": calls, **fields}, *results], False
         )
-        # The real name may also be a word of the markup.
-        before, found, after = turn.partition(_ANSWER)[0].rpartition(_NAME)
-        before = before.replace(_NAME, name)
-        closing = self._ends[0] if self._is_open else ""
-        for length in range(min(len(before), _LONGEST_OPENING) + 1 if found else 0):
-            opening = before[len(before) - length :]
-            if self._starts_a_call(closing + opening + name + after):
-                return self._committing(self._tokenizer.markup(opening))
-        return []
+        text = "".join(text for text, _ in written.parts) if written else ""
+        return text.rpartition(_REASONING)[2].partition(_ANSWER)[0]
 
-    def _committing(self, opening: list[int]) -> list[int]:
-        """After its first marker and the space that follows, the grammar allows nothing but a call."""
-        for index, token in enumerate(opening):
-            if token in self._syntax.visible_tokens:
-                blank = itertools.takewhile(
-                    lambda t: self._vocab.piece(t).isspace(), opening[index + 1 :]
-                )
-                return [*opening[: index + 1], *blank]
-        return opening
+    @cached_property
+    def _lead(self) -> str:
+        _, bridge, direct = self._surroundings
+        if direct.strip() or not bridge.strip():
+            return direct
+        turn = self.sample_of_calls(reasoning_content=_REASONING).partition(self._ends[0])[2]
+        parts = [part for part in re.split(r"(?=<)", bridge) if part]
+        shared = max(n for n in range(len(parts) + 1) if turn.startswith("".join(parts[:n])))
+        return "".join(parts[shared:])
 
-    def _starts_a_call(self, text: str) -> bool:
-        parser = Parser(self._syntax, continues=False)
-        for token in self._tokenizer.markup(text):
-            data = self._vocab.piece(token, special=True)
-            parser.feed(Piece(data, [token], (), len(data)))
-            delta = parser.advance()
-            if delta.calls or delta.text.strip():
-                return not delta.text.strip()
-        return False
-
+    @cached_property
     def _surroundings(self) -> tuple[str, str, str]:
         """What opens the reasoning, what follows its end, and what leads to an answer without any."""
+        if self._inputs.continues:
+            return "", "", ""
         before, found, after = self._up_to_answer(reasoning_content=_REASONING).partition(
             _REASONING
         )

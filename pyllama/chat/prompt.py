@@ -10,8 +10,8 @@ from pyllama.chat.markers import Markers
 from pyllama.core.media.media import Media
 from pyllama.core.media.projector import Span
 from pyllama.core.text.template import Rendering
-from pyllama.core.text.vocab import Vocab
-from pyllama.errors import ContextFullError, InvalidArgumentError
+from pyllama.core.text.vocab import Vocab, gap_markers
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 
 # No vocabulary comes near this on average, so a longer text is refused without tokenizing it.
 _MAX_CHARACTERS_PER_TOKEN = 128
@@ -126,6 +126,13 @@ class PromptTokenizer:
             return self.with_bos(self._text(prompt, "prompt", continues=False))
         return self._ids(prompt, "prompt")
 
+    def around_a_gap(self, prefix: PromptLike, suffix: str) -> list[int]:
+        """For a model that was trained to fill in the middle."""
+        if (markers := gap_markers(self._vocab)) is None:
+            raise UnsupportedError("suffix needs a model with fill-in-the-middle tokens")
+        before, after = self.continuation(prefix), self._text(suffix, "suffix", continues=True)
+        return self.with_bos([markers[0], *before, markers[1], *after, markers[2]])
+
     def continuation(self, text: PromptLike) -> list[int]:
         if isinstance(text, str):
             return self._text(text, "a continuation", continues=True)
@@ -147,6 +154,17 @@ class PromptTokenizer:
                 before, _, text = text.partition(self._spell([token])[token])
                 tokens += [*self.spell(before), token]
         return tokens + self.spell(text)
+
+    def split_markup(self, text: str) -> list[int | str]:
+        """A template's own text, with each marker as its token. An end token ends it."""
+        parts: list[int | str] = []
+        for token in self._vocab.encode(text, add_special=False, parse_special=True):
+            if token in self.marker_tokens and (spelled := self._spell([token])[token]) in text:
+                before, _, text = text.partition(spelled)
+                if token in self._vocab.end_tokens:
+                    return [*parts, *filter(None, [before])]
+                parts += [before, token] if before else [token]
+        return [*parts, text] if text else parts
 
     def pieces(self, pieces: Sequence[str], *, special: bool, continues: bool = False) -> list[int]:
         tokens: list[int] = []

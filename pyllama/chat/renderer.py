@@ -14,9 +14,8 @@ from pyllama.chat.media_parts import Placeholders
 from pyllama.chat.messages import Message, map_strings
 from pyllama.chat.prompt import Projected, Prompt, PromptLike, PromptTokenizer, projected
 from pyllama.chat.reshaping import reshaped
-from pyllama.chat.schemas.forms import narrowed, rewritten
 from pyllama.chat.templates import Template, TemplateInfo, has_calls
-from pyllama.chat.tools import Tool, with_parameters
+from pyllama.chat.tools import Tool
 from pyllama.core.context.traits import Traits
 from pyllama.core.media.media import Media
 from pyllama.core.media.projector import Projection, Projector
@@ -26,10 +25,10 @@ from pyllama.core.text.template import Inputs, Rendering
 from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
+    from pyllama.chat.calls.compiling import CallCompiler
     from pyllama.runtime.constraints.guidance import Compiler
 
 Text = TypeVar("Text", str, list[str])
-_CHAINED_RULE, _LONGEST_CHAIN = "-rest ::=", 64
 
 
 class Rendered(NamedTuple):
@@ -67,6 +66,12 @@ class Renderer:
         from pyllama.runtime.constraints.guidance import Compiler  # slow to import
 
         return Compiler(self._vocab, self.tokenizer.spell, self.tokenizer.marker_tokens)
+
+    @cached_property
+    def call_compiler(self) -> "CallCompiler":
+        from pyllama.chat.calls.compiling import CallCompiler  # slow to import
+
+        return CallCompiler(self._vocab, self.tokenizer, self.compiler)
 
     def inputs(
         self,
@@ -120,9 +125,6 @@ class Renderer:
         # Sentinels must not reach a tool's grammar, nor the text that the parser expects first.
         reaches_syntax = guarded[1] != data[1] or (inputs.continues and guarded != data)
         syntax = apply(*data) if reaches_syntax else rendering
-        if syntax.grammar.count(_CHAINED_RULE) > _LONGEST_CHAIN:
-            tools = with_parameters(inputs.tools, partial(rewritten, change=narrowed))
-            syntax = apply(data[0], tools, data[2])
         return Rendered(replace(prompt, _syntax=syntax) if inputs.opens_reply else prompt, syntax)
 
     def tokenized(self, prompt: PromptLike) -> Prompt:
@@ -183,8 +185,9 @@ class Renderer:
 
     def markup(self, inputs: Inputs, syntax: Rendering, last_thought: str = "") -> Markup:
         inputs = inputs._replace(messages=Placeholders(inputs.messages).messages)
+        template = self.template_for(inputs)
         return Markup(
-            self.template_for(inputs), self.tokenizer, self._vocab, inputs, syntax, last_thought
+            template, self.tokenizer, template.describing_tools(inputs), syntax, last_thought
         )
 
 

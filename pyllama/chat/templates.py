@@ -9,7 +9,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from pyllama._base import checks
-from pyllama.chat import call_syntax, clock
+from pyllama.chat import clock
+from pyllama.chat.calls import teaching
 from pyllama.chat.messages import Message
 from pyllama.chat.outline import Outline
 from pyllama.chat.prompt import Raw
@@ -23,10 +24,6 @@ from pyllama.errors import EngineError, InvalidArgumentError, UnsupportedError
 TemplateLike = str | os.PathLike[str]
 MAX_TEMPLATE_BYTES = 2**20
 
-_CHATML = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
 _PROBE = "probe_1357"
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Hi"}
@@ -62,6 +59,7 @@ _WITH_TOOLS = Inputs([_USER], [{**_TOOL, "function": {**_TOOL["function"], "name
 _WITH_A_CALL = Inputs([_USER, _calling(f'{{"word": "{_PROBE}"}}'), _result("Yes")], [_TOOL])
 _HARD_TYPES: dict[str, dict[str, Any]] = {
     "list": {"type": ["string", "null"]},
+    "none": {},
     "null": {"type": "null"},
     "array": {"type": "array", "items": {"type": "string"}},
 }
@@ -76,7 +74,7 @@ class TemplateInfo:
     source: str = field(repr=False)
     """Its Jinja text, or its built-in name."""
     is_jinja: bool
-    """False for the built-in names other than `"chatml"`, which have no tools."""
+    """False for the built-in names other than `"chatml"`."""
     system_role: bool
     """Without one, a system message is merged into the next."""
     tools: bool
@@ -154,11 +152,12 @@ class Template:
     @cached_property
     def with_calls(self) -> "Template":
         """Itself if it has a syntax for tool calls, or cannot be given one."""
-        with contextlib.suppress(UnsupportedError):
-            if self.compiled.is_jinja and not self._shows_calls:
-                source = _CHATML if self.source == "chatml" else self.source
-                instruction = call_syntax.syntax_for(source).instruction
-                taught = Template(self._vocab, call_syntax.with_calls(source), instruction)
+        with contextlib.suppress(UnsupportedError, EngineError, ValueError, IndexError):
+            if not self._shows_calls:
+                is_built_in = self.source in built_in_names()
+                source = teaching.as_jinja(self._around) if is_built_in else self.source
+                instruction = teaching.syntax_for(source).instruction
+                taught = Template(self._vocab, teaching.with_calls(source), instruction)
                 return taught if taught._shows_calls else self
         return self
 
@@ -273,6 +272,13 @@ class Template:
     @cached_property
     def _shows_calls(self) -> bool:
         return self.compiled.calls_tools and _PROBE in self._try(_WITH_A_CALL)
+
+    def _around(self, initials: str, opens_reply: bool) -> list[str]:
+        roles = {"s": "system", "u": "user", "a": "assistant"}
+        messages = [{"role": roles[initial], "content": _PROBE} for initial in initials]
+        rendering = self.apply(Inputs(messages, opens_reply=opens_reply))
+        text = "".join(text for text, _ in rendering.parts)
+        return text.removesuffix("" if opens_reply else rendering.generation_prompt).split(_PROBE)
 
     def _try(self, inputs: Inputs) -> str:
         with contextlib.suppress(UnsupportedError, EngineError):

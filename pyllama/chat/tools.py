@@ -29,12 +29,18 @@ class Tool:
     description: str
     parameters: Schema
     function: Callable[..., Any] | None = None
+    is_strict: bool = False
 
     @property
     def definition(self) -> dict[str, Any]:
         parameters = {"type": "object", "properties": {}, **self.parameters.top}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        strict = {"strict": True} if self.is_strict else {}
+        return {"type": "function", "function": self.definition["function"] | strict}
 
     def bind(self, arguments: str) -> Callable[[], Any]:
         """The call, with its arguments validated and converted to the annotated types."""
@@ -91,6 +97,7 @@ def _tool(label: str, source: Any) -> Tool:
             checks.text(f"{label}.name", function.get("name")),
             checks.text(f"{label}.description", function.get("description") or ""),
             schema_of(f"{label}.parameters", parameters),
+            is_strict=checks.boolean(f"{label}.strict", function.get("strict") or False),
         )
     if isinstance(source, type):
         schema = schema_of(label, source)

@@ -36,7 +36,7 @@ def _stops(name: str, value: Any) -> tuple[str, ...]:
     return stops
 
 
-def _regex(name: str, value: Any) -> str:
+def _bounded_text(name: str, value: Any) -> str:
     return checks.bounded(name, checks.text(name, value))
 
 
@@ -86,6 +86,11 @@ def _tags(name: str, value: Any) -> tuple[str, ...]:
     if len(tags := checks.texts(name, value)) != 2:
         raise checks.invalid(name, "a pair of strs: the start and the end", value)
     return tags
+
+
+def _suffix(name: str, value: Any) -> object:
+    checks.utf8(name, value)
+    return value  # as it is, since it may be Raw
 
 
 def _template(name: str, value: Any) -> str:
@@ -163,7 +168,16 @@ class SamplingOptions(TypedDict, total=False):
     """How much of that average each token keeps: 0.9."""
 
 
-class GenerationOptions(SamplingOptions, total=False):
+class CacheOptions(TypedDict, total=False):
+    """How a request uses the prompt cache."""
+
+    cache: Annotated[bool | None, boolean]
+    """True by default. False reads the whole prompt and keeps nothing, but may evict idle cache."""
+    cache_salt: Annotated[str | None, _bounded_text]
+    """Requests share a prefix only if theirs are equal, so that none can time another's prompts."""
+
+
+class GenerationOptions(SamplingOptions, CacheOptions, total=False):
     """What every request takes. It may have one of `schema`, `regex`, `choices` and `grammar`."""
 
     max_tokens: Annotated[int | None, Integer()]
@@ -191,15 +205,23 @@ class GenerationOptions(SamplingOptions, total=False):
     """The longest draft: 15. 0 turns drafting off."""
     show_tokens: Annotated[bool | Sequence[str] | None, _shown]
     """Spell control tokens in the text: False, True for all, or a list of their spellings."""
-    cache: Annotated[bool, boolean]
-    """True by default. False reads the whole prompt and keeps nothing, but may evict idle cache."""
+    priority: Annotated[int | None, Integer(-checks.INT32_MAX)]
+    """0 by default. A higher one takes the next step, and sets lower ones aside if it needs the room.
+
+    Lower ones read no prompt until it has ended, but those that are writing go on beside its reply.
+    """
+    timeout: Annotated[float | None, Number(0, 10**6)]
+    """Seconds from the call, queueing included, after which it fails with `RequestTimeoutError`.
+
+    A stream first gives what was written. In a conversation, each round has that long.
+    """
     adapters: Annotated[Adapters | None, scaled]
     """In place of the LLM's: one, a list, or a dict of them with scales from -10,000 to 10,000.
 
     An empty list is the plain model. Their changes add up in any order, and a LoRA's scale multiplies
     its file's `alpha / rank`. One that was made for another `Model` raises `InvalidArgumentError`.
     """
-    regex: Annotated[str | None, _regex]
+    regex: Annotated[str | None, _bounded_text]
     """A pattern in Rust's syntax, which the whole answer matches."""
     choices: Annotated[Sequence[str] | None, _choices]
     """The answer is one of these."""
@@ -213,6 +235,8 @@ class GenerationOptions(SamplingOptions, total=False):
     its match. Reasoning in a chat sets off none. If the token that completes one goes on with text that
     the grammar forbids, the request raises `InvalidArgumentError`.
     """
+    confidence: Annotated[bool | None, boolean]
+    """True fills `Reply.confidence`. It needs a schema, or another form for the whole answer."""
     validate: Annotated[bool, boolean]
     """True by default. False skips checks against schemas, which a stranger's can make slow.
 
@@ -229,12 +253,15 @@ class RenderOptions(TypedDict, total=False):
     The model is shown their docstrings and annotations, without the keywords that `functools.partial`
     has set. A name has up to 128 ASCII letters, digits and `_.:-`. The parameters have a schema's
     limits, and cannot be `*args` or `**kwargs`.
+
+    A call is held to the tool's schema as it is written. What cannot be enforced is checked afterwards,
+    and is refused at once in a dict with `"strict": True`.
     """
     tool_choice: Annotated[str | Mapping[str, Any] | None, _tool_choice]
     """`"auto"`, the default, `"none"`, `"required"`, or a tool's name or OpenAI's dict for one.
 
     Under `"none"` the model still sees the tools. A named tool is the only one that it sees, and it
-    must call it. gpt-oss may talk before a required call.
+    must call it. Beside a `schema` or another constraint, the model either calls or answers in that.
     """
     parallel_tool_calls: Annotated[bool | None, boolean]
     """By default allowed if the template can show them, unless `tool_choice` names a tool."""
@@ -270,6 +297,8 @@ class ChatOptions(GenerationOptions, RenderOptions, total=False):
 class CompleteOptions(GenerationOptions, total=False):
     """The keywords of `LLM.complete`. Reasoning stays in `text`, and a constraint binds what follows."""
 
+    suffix: Annotated[str | None, _suffix]
+    """What comes after the reply, for a model with fill-in-the-middle tokens. It may be empty."""
     thinking: Annotated[bool | int | None, _thinking]
     """As for a chat. It needs `thinking_tags`, as does `thinking_message`."""
     thinking_message: Annotated[str | None, checks.text]

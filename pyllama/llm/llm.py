@@ -31,10 +31,11 @@ from pyllama.core.native.handle import Closeable
 from pyllama.core.sampling import norms
 from pyllama.core.sampling.norms import Norm
 from pyllama.errors import InvalidArgumentError, StateError
-from pyllama.llm import prepare, setup
+from pyllama.llm import caching, prepare, setup
+from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
 from pyllama.llm.conversations.history import History
-from pyllama.llm.keywords import ChatOptions, CompleteOptions, RenderOptions
+from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.many import run_many
 from pyllama.llm.options import Options
 from pyllama.llm.projectors import ProjectorSource
@@ -57,8 +58,8 @@ _ERRORS = checks.Choice({"raise": False, "return": True})
 class LLM(Closeable):
     """A language model that any number of threads and tasks can share, with no lock.
 
-    Up to `parallel` requests are batched together, and the rest queue in order. What they have read is
-    kept for later ones. Sizes that you leave out shrink if memory is short, with a warning.
+    Up to `parallel` requests are batched together, and the rest queue by `priority`. What they have read
+    is kept for later ones. Sizes that you leave out shrink if memory is short, with a warning.
 
     In a forked child, one on the CPU starts again with an empty cache, and shares the weights.
 
@@ -66,7 +67,12 @@ class LLM(Closeable):
         source: A GGUF file, a folder, `"org/repo[:QUANT]"`, or a `Model` that you have loaded.
         n_ctx: Tokens in one request, prompt and reply together: the trained length, up to 8,192.
         parallel: Requests that run at once, up to 256 and up to `n_ubatch`.
+        max_queue: How many more replies may wait, before `QueueFullError`. There is no default limit.
         cache_tokens: The pool that all requests share: `2 * n_ctx`, or `n_ctx` with `parallel=1`.
+        cache_bytes: RAM for what has left the pool: a quarter of the memory that is free beside the
+            weights, up to 8 GiB. 0 is none.
+        cache_dir: A folder that also keeps prompts, for a restart and for other processes.
+        cache_dir_bytes: The most that it holds: 16 GiB.
         checkpoint_bytes: For checkpoints: a quarter of the free memory, up to 512 MiB. 0 is none.
         max_checkpoints: The most checkpoints, in all slots together. By default there is no limit.
         template: Jinja text, a file or a built-in name, in place of the model's chat template.
@@ -112,7 +118,11 @@ class LLM(Closeable):
         *,
         n_ctx: int | None = None,
         parallel: int = 4,
+        max_queue: int | None = None,
         cache_tokens: int | None = None,
+        cache_bytes: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int | None = None,
         checkpoint_bytes: int | None = None,
         max_checkpoints: int | None = None,
         template: TemplateLike | None = None,
@@ -130,7 +140,9 @@ class LLM(Closeable):
         checked = checks.checked(settings, TaskSettings, beside=checks.keywords_of(LLM.__init__))
         self.parallel = checks.integer("parallel", parallel, 1, parameters.MAX_SEQUENCES)
         room = setup.room_for_cache(n_ctx, self.parallel, cache_tokens)
-        starter = setup.Setup(checkpoint_bytes, max_checkpoints, prompt_pause)
+        sizes = checkpoint_bytes, max_checkpoints, cache_bytes, cache_dir_bytes
+        tiers = caching.Caching(*sizes, caching.made_folder(cache_dir))
+        starter = setup.Setup(tiers, prompt_pause, max_queue)
         seeing = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
         options = setup.default_options(defaults)
         template = None if template is None else source_of(template)
@@ -232,6 +244,8 @@ class LLM(Closeable):
         Raises:
             ContextFullError: The prompt leaves no room in `n_ctx`.
             InvalidArgumentError: A message or an option is wrong.
+            QueueFullError: `max_queue` requests are waiting.
+            RequestTimeoutError: `timeout` ran out.
             UnsupportedError: The model or its template cannot do what is asked.
 
         Example:
@@ -428,7 +442,7 @@ class LLM(Closeable):
         return norms.apply(np.concatenate([span.rows for span in spans]), norm)
 
     def save_state(
-        self, path: str | os.PathLike[str], prompt: PromptLike, *, cache: bool | None = None
+        self, path: str | os.PathLike[str], prompt: PromptLike, **options: Unpack[CacheOptions]
     ) -> int:
         """Write what reading a prompt gives, for `load_state` in this process or another.
 
@@ -438,7 +452,7 @@ class LLM(Closeable):
             path: The file to write.
             prompt: As for `complete`. The state ends before its first image or audio. To include a
                 reply, pass `llm.tokenize(prompt).tokens + reply.tokens`.
-            cache: False keeps the prompt out of the prefix cache.
+            **options: `cache` and `cache_salt`.
 
         Returns:
             The state's length in tokens.
@@ -452,12 +466,14 @@ class LLM(Closeable):
             tokens = llm.load_state("story.state")
             ```
         """
-        target, own = checks.path("path", path), Options().updated({"cache": cache})
+        target, own = checks.path("path", path), Options().updated(options, CacheOptions)
         State(state := self._runner.state_of(self.tokenize(prompt).tokens, own)).write(target)
         return state.length
 
-    def load_state(self, path: str | os.PathLike[str]) -> list[int]:
-        """Put a saved state into the prefix cache, and return its tokens.
+    def load_state(
+        self, path: str | os.PathLike[str], *, cache_salt: str | None = None
+    ) -> list[int]:
+        """Put a saved state into the prefix cache, for requests with this salt, and return its tokens.
 
         With other weights or cache settings, or with default adapters, they are read again.
 
@@ -470,14 +486,17 @@ class LLM(Closeable):
         tokens = list(state.tokens or ())
         if not tokens or not 0 <= min(tokens) <= max(tokens) < len(self.model.vocab):
             raise StateError(f"{path} has no tokens, or some that are not in its vocabulary")
-        self._runner.load(state)
+        self._runner.load(state, Options().updated({"cache_salt": cache_salt}))
         return tokens
 
     def clear_cache(self) -> None:
-        """Forget all that earlier requests have read. It runs between two steps, ahead of the queue.
+        """Forget all that earlier requests have read: in the pool, in RAM and in `cache_dir`.
 
-        Requests that are running or queued go on, and add nothing to the cache. If none is running, the
-        cache's buffers are also filled with zeros.
+        It runs between two steps, ahead of the queue. Requests that are running or queued go on, and
+        add nothing to the cache. If none is running, the pool is also filled with zeros.
+
+        Raises:
+            StateError: A file in `cache_dir` cannot be deleted.
         """
         self._host.worker.clear_cache()
 
@@ -487,6 +506,7 @@ class LLM(Closeable):
         *,
         overflow: Overflow = "raise",
         max_rounds: int = 8,
+        approve: Approve | None = None,
         schema: type | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Conversation:
@@ -497,6 +517,8 @@ class LLM(Closeable):
             overflow: For a prompt that has grown too long: `"raise"` raises `ContextFullError`, and
                 `"drop_oldest"` leaves whole turns out of it.
             max_rounds: How often in one turn the model may call tools, before it must answer.
+            approve: A function, async or not, that is given each valid `ToolCall` before it runs. The
+                model is told if it returns a false value. What it raises ends the turn.
             schema: As for `chat`.
             **options: As for `chat`, except `continue_final_message`, `add_generation_prompt=False` and
                 `validate=False`. They hold for every turn.
@@ -512,7 +534,7 @@ class LLM(Closeable):
         history = History(said and chat_messages.checked(said))
         beside = checks.keywords_of(LLM.conversation)
         own = Options().updated({**options, "schema": schema}, beside=beside)
-        return Conversation(self._runner, history, overflow, max_rounds, own)
+        return Conversation(self._runner, history, overflow, max_rounds, own, approve)
 
     def load_conversation(
         self,
@@ -520,31 +542,35 @@ class LLM(Closeable):
         *,
         overflow: Overflow | None = None,
         max_rounds: int | None = None,
+        approve: Approve | None = None,
         schema: type | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Conversation:
         """Go on with a conversation that `Conversation.save` wrote to `path`.
 
         The other arguments are those of `conversation`, and replace what was saved. A file holds no
-        code, so pass again the functions as `tools`, a schema's type and a `sampler`. An adapter is
-        found by its content among those that are open on this model.
+        code, so pass again the functions as `tools`, a schema's type, `approve` and a `sampler`. An
+        adapter is found by its content among those that are open on this model.
 
         Raises:
             StateError: The file is damaged or of another architecture or vocabulary, or it needs a
                 sampler that you did not pass or an adapter that is not open.
         """
         given = {**options} if schema is None else {**options, "schema": schema}
-        return restored(self._runner, path, overflow, max_rounds, given)
+        return restored(self._runner, path, overflow, max_rounds, approve, given)
 
     def score(
-        self, prompt: PromptLike, continuations: Iterable[PromptLike], *, cache: bool | None = None
+        self,
+        prompt: PromptLike,
+        continuations: Iterable[PromptLike],
+        **options: Unpack[CacheOptions],
     ) -> list[Score]:
         """Give how likely each continuation is to follow the prompt, under the default adapters.
 
         Args:
             prompt: Text or token ids, with no media. It is read once.
             continuations: Each is tokenized apart from the prompt, so put the space at its start.
-            cache: False keeps them out of the prefix cache.
+            **options: `cache` and `cache_salt`.
 
         Raises:
             ContextFullError: The prompt and a continuation are longer than `n_ctx`.
@@ -559,30 +585,35 @@ class LLM(Closeable):
         tokenizer = self._runner.renderer().tokenizer
         prefix = tokenizer.prompt(prompt)
         tails = checks.items("continuations", continuations, "a list of continuations")
-        return self._scores([prefix + tokenizer.continuation(t) for t in tails], len(prefix), cache)
+        return self._scores(
+            [prefix + tokenizer.continuation(t) for t in tails], len(prefix), options
+        )
 
-    def perplexity(self, text: PromptLike, *, cache: bool | None = None) -> float:
+    def perplexity(self, text: PromptLike, **options: Unpack[CacheOptions]) -> float:
         """Give a text's perplexity over every token but the first, which is BOS if the model has one.
 
-        `cache` and the errors are as for `score`.
+        The options and the errors are as for `score`.
         """
-        [(logprob, each)] = self._scores([self._runner.renderer().tokenizer.prompt(text)], 1, cache)
+        [(logprob, each)] = self._scores(
+            [self._runner.renderer().tokenizer.prompt(text)], 1, options
+        )
         return math.exp(min(-logprob / len(each), 700))
 
     async def alogprobs(
-        self, tokens: Iterable[int], *, top: int = 0, cache: bool | None = None
+        self, tokens: Iterable[int], *, top: int = 0, **options: Unpack[CacheOptions]
     ) -> list[Logprob]:
         """Give a `Logprob` for each token but the first, in an event loop. It raises as `score` does.
 
         Args:
             tokens: Token ids, which are read as they are.
             top: How many of the likeliest tokens to give in each place, up to 1,000.
-            cache: False keeps them out of the prefix cache.
+            **options: `cache` and `cache_salt`.
         """
         ids = checks.token_ids("tokens", tokens, len(self.model.vocab))
         if len(ids) < 2:
             return []
-        job = self._runner.scoring(ids, 1, Options().updated({"logprobs": top, "cache": cache}))
+        own = Options().updated(options, CacheOptions, ["top"]).updated({"logprobs": top})
+        job = self._runner.scoring(ids, 1, own)
         self._host.worker.submit(job)
         await job.channel.await_()
         job.channel.require_success()
@@ -636,14 +667,14 @@ class LLM(Closeable):
             return run_many(
                 items,
                 start,
-                2 * self.parallel,
+                self._host.worker.window,
                 report,
                 keep_errors=keep_errors,
                 is_called_off=lambda: self._cancellations != cancellations,
             )
 
-    def _scores(self, texts: list[list[int]], start: int, cache: bool | None) -> list[Score]:
-        own = Options().updated({"cache": cache})
+    def _scores(self, texts: list[list[int]], start: int, options: CacheOptions) -> list[Score]:
+        own = Options().updated(options, CacheOptions)
         self._host.worker.run(jobs := [self._runner.scoring(text, start, own) for text in texts])
         each = ([entry.logprob for entry in _logprobs(job)] for job in jobs)
         return [Score(sum(logprobs), logprobs) for logprobs in each]

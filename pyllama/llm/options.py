@@ -28,10 +28,21 @@ class Form:
     grammar_triggers: Sequence[Trigger] = ()
     show_tokens: bool | Sequence[str] = False
     validate: bool = True
+    confidence: bool = False
 
     @property
     def constraints(self) -> list[str]:
         return [name for name in CONSTRAINTS if getattr(self, name) is not None]
+
+
+@dataclass(frozen=True)
+class Handling:
+    """When a request runs, and what it shares with others."""
+
+    priority: int = 0
+    timeout: float | None = None
+    cache: bool = True
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True)
@@ -72,9 +83,9 @@ class Options:
     def sampling(self) -> SamplingOptions:
         return checks.part(self.keywords, SamplingOptions)
 
-    @property
-    def cache(self) -> bool:
-        return bool(self.keywords.get("cache", True))
+    @functools.cached_property
+    def handling(self) -> Handling:
+        return self._view(Handling)
 
     @property
     def adapters(self) -> Mapping[Change, float]:

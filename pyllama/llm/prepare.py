@@ -14,26 +14,26 @@ from pyllama.llm import constraints
 from pyllama.llm.options import Options
 from pyllama.llm.sampling import picker_for
 from pyllama.llm.transcript import Reader
+from pyllama.runtime.constraints.answer import Answer
 from pyllama.runtime.constraints.base import Constraint
-from pyllama.runtime.constraints.reasoning import Framed
 from pyllama.runtime.request import Request
 
 _SMALLEST_SHIFT = 4
 
 
 def completion(given: PromptLike, options: Options, renderer: Renderer) -> tuple[Request, Reader]:
-    prompt, shown = renderer.tokenized(given), options.presentation
-    constraint, convert = constraints.of_answer(options.form, renderer)
+    if (shown := options.presentation).suffix is not None:
+        given = renderer.tokenizer.around_a_gap(given, shown.suffix)
+    prompt = renderer.tokenized(given)
+    constraint, convert = answer, _ = constraints.of_answer(options.form, renderer)
     markup: Collection[int] = ()
     if shown.thinking_tags:
         text = prompt.text or renderer.model.vocab.decode(prompt.tokens, special=True)
         frame = frame_between(shown.thinking_tags, text, renderer.tokenizer, shown.last_thought)
-        constraint = constraints.around_reasoning(
-            constraint, frame, shown.reasoning_budget, renderer
-        )
+        constraint = constraints.around_reasoning(answer, frame, shown.reasoning_budget, renderer)
         markup = {*frame.opening, *frame.closing}
     request = _request(prompt, options, renderer, constraint, markup)
-    return request, _completed(Reader(convert=convert), request, options)
+    return _completed(request, Reader(convert=convert), answer, options)
 
 
 def chat(messages: list[Message], options: Options, renderer: Renderer) -> tuple[Request, Reader]:
@@ -49,17 +49,18 @@ def chat(messages: list[Message], options: Options, renderer: Renderer) -> tuple
         parser = Parser(syntax, continues=inputs.continues, splits_reasoning=shown.split_reasoning)
 
     markup = renderer.markup(inputs, syntax, shown.last_thought)
-    constraint, convert = constraints.of_answer(options.form, renderer)
-    if constraint and uses_tools:
-        raise InvalidArgumentError("a constraint leaves no room for tool calls: drop one of them")
+    constraint, convert = answer, _ = constraints.of_answer(options.form, renderer)
+    visible = syntax.visible_tokens
     if uses_tools:
-        constraint = constraints.of_calls(inputs, syntax, markup, budget, renderer)
+        parts = (part for text in syntax.markup for part in renderer.tokenizer.split_markup(text))
+        visible = visible | {part for part in parts if isinstance(part, int)}
+        constraint = constraints.with_calls(answer, tools, inputs, syntax, markup, budget, renderer)
     elif (constraint and has_markup) or (syntax.reasoning_ends and budget is not None):
         frame = markup.frame(to_answer=True)
         constraint = constraints.around_reasoning(constraint, frame, budget, renderer)
 
-    request = _request(prompt, options, renderer, constraint, syntax.visible_tokens, syntax.stops)
-    return request, _completed(Reader(parser, tools, convert), request, options)
+    request = _request(prompt, options, renderer, constraint, visible, syntax.stops)
+    return _completed(request, Reader(parser, tools, convert), answer, options)
 
 
 def require_room(prompt: int, needed: int, n_ctx: int) -> None:
@@ -94,7 +95,8 @@ def _request(
             raise ContextFullError(message, count, traits.n_ubatch)
     return Request(
         tokens if traits.first_token is None else [traits.first_token],
-        cache=options.cache and not traits.has_encoder,
+        cache=options.handling.cache and not traits.has_encoder,
+        cache_salt=options.handling.cache_salt,
         spans=spans,
         source=tokens if traits.has_encoder else (),
         limits=replace(limits, stop=(*limits.stop, *stops)),
@@ -113,12 +115,14 @@ def _visible(options: Options, markup: Collection[int], renderer: Renderer) -> C
     return {*markup, *(token for text in shown or () for token in renderer.tokenizer.markup(text))}
 
 
-def _completed(reader: Reader, request: Request, options: Options) -> Reader:
-    """With what only the finished request can say."""
-    constraint = request.constraint
-    return replace(
+def _completed(
+    request: Request, reader: Reader, constraint: Constraint | None, options: Options
+) -> tuple[Request, Reader]:
+    answer = constraint if isinstance(constraint, Answer) else None
+    return replace(request, answer=answer), replace(
         reader,
-        answer=constraint.answer if isinstance(constraint, Framed) else None,
-        starts_a_text=bool(request.source) and constraint is None,
+        answer=answer,
+        is_json=options.form.schema is not None,
+        starts_a_text=bool(request.source) and request.constraint is None,
         validates=options.form.validate,
     )

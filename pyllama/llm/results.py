@@ -127,6 +127,12 @@ class Reply(Generic[Value]):
     """That of the end token, if one ended the reply."""
     stop: str | None = field(repr=False)
     """The stop string that ended it, if one did."""
+    confidence: dict[str, float] | None = field(repr=False)
+    """With `confidence=True`, for each leaf of a whole answer, by its JSON Pointer such as `"/age"`.
+
+    It is the probability that the model gave that value among those allowed, before any sampling
+    option. An answer that is no object or list has the one key `""`.
+    """
     _value: Value = field(repr=False)
     _problem: str | None = field(repr=False)
 
@@ -135,8 +141,8 @@ class Reply(Generic[Value]):
         """The validated object under `schema=`, the text under another constraint, or None.
 
         Raises:
-            OutputError: `max_tokens`, a stop string or `cancel` cut it short, or it fails validation.
-                `text` still has what was written.
+            OutputError: `max_tokens`, a stop string or `cancel` cut it short, it fails validation, or
+                it calls a tool. `text` still has what was written.
         """
         if self._problem is not None:
             raise OutputError(f"the reply has no value: {self._problem}")

@@ -14,8 +14,9 @@ from pyllama.chat.renderer import Renderer
 from pyllama.chat.tools import tools_of
 from pyllama.core.context import saving
 from pyllama.core.context.state import StateData
+from pyllama.core.media.media import Media
 from pyllama.core.model.adapters import blend
-from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
 from pyllama.llm.options import Options
 from pyllama.llm.prepare import require_room
 from pyllama.llm.projectors import ProjectorSource
@@ -62,7 +63,8 @@ class Runner:
         options, runtime = own.over(self.defaults), self.host.worker
         renderer = self.renderer(options.presentation.template)
         adapters = blend(self.model, options.adapters)  # now, so that one may then be closed
-        transcript = Transcript(with_logprobs=options.limits.logprobs is not None)
+        handling, with_logprobs = options.handling, options.limits.logprobs is not None
+        transcript = Transcript(with_logprobs=with_logprobs, priority=handling.priority)
 
         def job() -> Job:
             request, transcript.reader = prepare(given, options, renderer)
@@ -70,11 +72,21 @@ class Runner:
             return Generation(replace(request, adapters=adapters), transcript.channel, vocab, n_ctx)
 
         stream: Stream[Any] = Stream(transcript, self)
-        if _in_event_loop():
-            runtime.submit_later(transcript.channel, job, has_media=chat_messages.has_media(given))
-        else:
-            runtime.submit(job())
+        with (channel := transcript.channel).cancelled_on_interrupt():
+            runtime.enter(channel, handling.timeout)
+            if _in_event_loop():
+                runtime.submit_later(channel, job, has_media=chat_messages.has_media(given))
+            else:
+                runtime.submit(job())
         return stream
+
+    def why_unseen(self, media: Media) -> str | None:
+        """What the model is told in place of a tool's image or sound that it cannot take."""
+        try:
+            self.renderer().project(media)
+        except (UnsupportedError, InvalidArgumentError, ContextFullError):
+            return f"Error: you cannot be shown the {type(media).__name__.lower()} in this result."
+        return None
 
     def scoring(self, tokens: list[int], start: int, own: Options) -> Scoring:
         if self.traits.has_encoder:
@@ -95,23 +107,24 @@ class Runner:
         self.host.worker.run([job := Saving(request)])
         return job.state
 
-    def insert(self, state: StateData) -> bool:
+    def insert(self, state: StateData, own: Options) -> bool:
         """Put it into the cache, if it is of use here and there is room."""
         if state.fingerprints != self.fingerprints:
             return False
-        self.host.worker.run([job := Loading(state)])
+        self.host.worker.run([job := Loading(state, own.over(self.defaults).handling.cache_salt)])
         return job.is_loaded
 
-    def load(self, state: StateData) -> None:
+    def load(self, state: StateData, own: Options) -> None:
         """As `insert`, or else by reading its tokens again."""
         self._require_cacheable(state.length)
-        request = replace(self._reading(state.tokens or (), Options()), cache=True)
-        if request.adapters.key or not self.insert(state):
+        request = replace(self._reading(state.tokens or (), own), cache=True)
+        if request.adapters.key or not self.insert(state, own):
             self.host.worker.run([Job(request)])
 
     def _reading(self, tokens: Sequence[int], own: Options) -> Request:
         options = own.over(self.defaults)
-        return Request(tokens, blend(self.model, options.adapters), options.cache)
+        adapters, handling = blend(self.model, options.adapters), options.handling
+        return Request(tokens, adapters, handling.cache, handling.cache_salt)
 
     def _require_cacheable(self, length: int) -> None:
         if self.traits.has_encoder:

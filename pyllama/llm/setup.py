@@ -2,14 +2,13 @@
 
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama._base import checks, machine
+from pyllama._base import checks
 from pyllama._base.progress import Progress
 from pyllama.core.context import fitting
 from pyllama.core.context.executor import Executor
@@ -21,8 +20,8 @@ from pyllama.core.model.kinds import wrong_kind
 from pyllama.core.model.model import WITH_STATE, ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings, ModelSettings
 from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.llm.caching import Caching
 from pyllama.llm.options import Options
-from pyllama.runtime.cache.prompt_cache import Allowance
 from pyllama.runtime.drafting.drafter import Drafter
 from pyllama.runtime.drafting.ngrams import NgramDrafter
 from pyllama.runtime.drafting.small_model import DraftModel, ModelDrafter
@@ -40,7 +39,6 @@ _HEADS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assistant")
 _SHARED_WITH_DRAFT = ("gpu_layers", "devices", "rpc", "fit_tokens", "trial")
 _FULL_REQUESTS = 2  # how many the default pool holds
 _SMALL_MICRO_BATCH = 128  # smaller ones read prompts slowly
-_MOST_CHECKPOINT_BYTES = 512 * 2**20
 _NO_DEFAULTS = {
     "adapters": "LLM takes adapters= itself",
     "template": "LLM takes template= itself",
@@ -146,28 +144,23 @@ def blueprints(
 class Setup:
     """All that it takes to start a worker, again after a fork if need be."""
 
-    checkpoint_bytes: int | None
-    max_checkpoints: int | None
+    caching: Caching
     prompt_pause: float
+    max_queue: int | None
 
     def __post_init__(self) -> None:
         checks.Number(0, 1)("prompt_pause", self.prompt_pause)
-        if self.checkpoint_bytes is not None:
-            checks.integer("checkpoint_bytes", self.checkpoint_bytes, 0, sys.maxsize)
-        if self.max_checkpoints is not None:
-            checks.integer("max_checkpoints", self.max_checkpoints)
+        if self.max_queue is not None:
+            checks.integer("max_queue", self.max_queue)
 
     def start(self, blueprints: list[Blueprint], *, drafts: bool) -> Runtime:
         with ExitStack() as on_failure:
             executors = [on_failure.enter_context(Executor(each)) for each in blueprints]
             for each in (each for each in executors if not each.traits.generates):
                 raise wrong_kind(each.model, "LLM needs a model that predicts the next token")
-            if (size := self.checkpoint_bytes) is None:
-                size = min(_MOST_CHECKPOINT_BYTES, machine.free_memory() // 4)
-            most = sys.maxsize if self.max_checkpoints is None else self.max_checkpoints
             drafter = _drafter(*executors) if drafts else None
-            scheduler = Scheduler(executors[0], Allowance(size, most), drafter)
-            runtime = Runtime(scheduler, executors, float(self.prompt_pause))
+            scheduler = Scheduler(executors[0], self.caching.start(executors[0]), drafter)
+            runtime = Runtime(scheduler, executors, float(self.prompt_pause), self.max_queue)
             on_failure.pop_all()
         return runtime
 

@@ -45,6 +45,10 @@ class Status:
     """Held in all slots, counting a shared token once for each."""
     cache_tokens: int
     """The size of the pool."""
+    ram_tokens: int
+    """Held in RAM, by sequences that have lost their slots."""
+    ram_bytes: int
+    """The memory that those take, of `cache_bytes`."""
     checkpoint_bytes: int
     """The memory that checkpoints take now."""
     checkpoints: int
@@ -72,6 +76,8 @@ def status_of(runtime: Runtime) -> Status:
         parallel=runtime.executor.traits.n_seq,
         cached_tokens=sum(len(slot.held) for slot in scheduler.cache.slots),
         cache_tokens=runtime.executor.traits.cache_tokens,
+        ram_tokens=scheduler.cache.tiers.ram.tokens,
+        ram_bytes=scheduler.cache.tiers.ram.size,
         checkpoint_bytes=sum(sizes),
         checkpoints=len(sizes),
         requests=requests,

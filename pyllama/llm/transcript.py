@@ -14,6 +14,7 @@ from pyllama.chat.parsing import Call, Delta, Parser, Parts
 from pyllama.chat.tools import Tool
 from pyllama.llm.results import Chunk, Logprob, Reply, Timings, ToolCall, Usage
 from pyllama.runtime.channel import Channel, Piece, Reason, Tally
+from pyllama.runtime.constraints.answer import Answer
 
 # A parse costs time in proportion to all the output so far. So the next waits this many times as long
 # as the last one took, but no longer than a reader would notice.
@@ -28,15 +29,15 @@ class Reader:
     parser: Parser | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)
     convert: Callable[[str], object] | None = None
-    answer: bytearray | None = None
-    """What a constraint has accepted, where a parser might trim it."""
+    answer: Answer | None = None
+    is_json: bool = False
     starts_a_text: bool = False
     validates: bool = True
 
 
 class Transcript:
-    def __init__(self, *, with_logprobs: bool) -> None:
-        self.channel = Channel()
+    def __init__(self, *, with_logprobs: bool, priority: int = 0) -> None:
+        self.channel = Channel(priority)
         self.reader = Reader()
         """Replaced before the request is submitted."""
         self.seen = 0
@@ -125,7 +126,9 @@ class Transcript:
         tokens = [token for chunk in self._chunks for token in chunk.tokens]
         logprobs = [entry for chunk in self._chunks for entry in chunk.logprobs or ()]
         stop = tally.stop.decode() if tally.stop and reason == "stop" else None
-        value, problem = self._value(parts.text, f"the stop string {stop!r}" if stop else reason)
+        ending = f"the stop string {stop!r}" if stop else reason
+        value, problem = self._value(parts, ending)
+        answer = self.reader.answer if ending == "stop" and not parts.calls else None
         return Reply(
             text=parts.text,
             finish_reason="tool_calls" if parts.calls and reason == "stop" else reason,
@@ -144,18 +147,23 @@ class Transcript:
             logprobs=logprobs if self._with_logprobs else None,
             end_logprob=tally.end and Logprob(tally.end[0], *tally.end[1]),
             stop=stop,
+            confidence=answer.confidence(is_json=self.reader.is_json)
+            if answer and answer.is_weighed
+            else None,
             _value=value,
             _problem=problem,
         )
 
-    def _value(self, text: str, ending: str) -> tuple[Any, str | None]:
+    def _value(self, parts: Parts, ending: str) -> tuple[Any, str | None]:
         convert, answer = self.reader.convert, self.reader.answer
         if convert is None or not self.reader.validates:
             return None, None
+        if parts.calls:
+            return None, "it calls a tool, whose result must be sent first"
         if ending != "stop":  # what is there may well be valid, as 12 is on the way to 123
             return None, f"it was cut short ({ending})"
         try:
-            return convert(text if answer is None else answer.decode(errors="replace")), None
+            return convert(answer.text.decode(errors="replace") if answer else parts.text), None
         except ValueError as error:
             return None, str(error)
 
@@ -168,7 +176,7 @@ def timings_of(tally: Tally, until: float) -> Timings:
 
 
 def _validated(call: Call, reader: Reader) -> ToolCall:
-    """Upstream's grammars drop bounds and patterns, so the whole schema is checked here."""
+    """A call may have been cut short, and a grammar cannot hold it to every keyword."""
     arguments, spelled = {}, call.arguments.strip() or "{}"
     try:
         data = checks.json_data("the arguments", json.loads(spelled))

@@ -8,15 +8,16 @@ from pyllama.runtime.jobs import Job
 
 
 def fits(job: Job, admitted: Sequence[Job], traits: Traits) -> bool:
-    jobs = [*admitted, job]
+    if len(jobs := [*admitted, job]) > traits.n_seq:
+        return False
     return not admitted or (_fit_the_pool(jobs, traits) and _make_one_wave(jobs, traits))
 
 
 def _fit_the_pool(jobs: Sequence[Job], traits: Traits) -> bool:
     if traits.kind == "recurrent" or sum(len(job.tokens) for job in jobs) <= traits.cache_tokens:
         return True
-    keys = {job.request.adapters.key for job in jobs}  # only like ones share a prefix
-    groups = ([job.tokens for job in jobs if job.request.adapters.key == key] for key in keys)
+    keys = {job.request.key for job in jobs}  # only like ones share a prefix
+    groups = ([job.tokens for job in jobs if job.request.key == key] for key in keys)
     return sum(map(tokens_needed, groups)) <= traits.cache_tokens
 
 

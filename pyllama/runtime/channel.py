@@ -66,8 +66,10 @@ class Tally:
 
 
 class Channel:
-    def __init__(self) -> None:
-        self.id = next(_ids)
+    def __init__(self, priority: int = 0) -> None:
+        self.id, self.priority = next(_ids), priority
+        self.rank = (-priority, self.id)
+        """The lowest goes first."""
         self.on_change: Waker = _nothing
         """Called when the request queues, starts, has read its prompt, and ends."""
         self.pieces: list[Piece] = []

@@ -43,9 +43,11 @@ class Generation(Job):
             if (token := self._sample(logits)) in self._vocab.end_tokens:
                 if self._limits.logprobs is not None:
                     tally.end = token, likelihood(logits, token, self._limits.logprobs)
+                if self.request.answer:
+                    self.request.answer.weigh(token, logits)
                 self._finish("stop")
                 return Next.GO
-            self._append(token)
+            self._append(token, logits)
             self._force()
         self._emit_known(logits)
         return self._make_room()
@@ -68,7 +70,9 @@ class Generation(Job):
                     return end
             raise
 
-    def _append(self, token: int) -> None:
+    def _append(self, token: int, logits: Floats | None = None) -> None:
+        if self.request.answer:
+            self.request.answer.see(logits)
         if self._constraint:
             self._constraint.accept(token)
         self._picker.accept([token])

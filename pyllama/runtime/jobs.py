@@ -1,10 +1,12 @@
 """What a request does with logits. The scheduler gets them, and knows nothing of what follows."""
 
+from concurrent.futures import Future
 from enum import Enum, auto
 
 from pyllama.core.context.state import StateData
 from pyllama.core.native.engine import Floats
 from pyllama.core.sampling.logprobs import top_logprobs
+from pyllama.runtime.cache.entry import Entry
 from pyllama.runtime.cache.prompt_cache import PromptCache
 from pyllama.runtime.cache.slot import Claim, Slot
 from pyllama.runtime.channel import Channel, Likelihood, Piece
@@ -37,15 +39,17 @@ class Job:
         self.is_seated = self.is_streaming = False
         self.unencoded = request.source
         self.drafter: Drafter | None = None
+        self._search: list[Future[Entry | None]] = []
 
     def claim(self) -> Claim:
-        key, is_shared = self.request.adapters.key, self.request.cache and self.channel.may_cache
-        return Claim(self.tokens, self.wanted - 1, self.n_prompt, key, is_shared)
+        key, is_shared = self.request.key, self.request.cache and self.channel.may_cache
+        return Claim(self.tokens, self.wanted - 1, self.n_prompt, key, is_shared, self._search)
 
     def seat(self, cache: PromptCache) -> None:
-        """Take a slot, unless it is better to wait for a prefix that another job is reading."""
+        """Take a slot, unless it is better to wait for a prefix, from another job or the disk."""
         if slot := cache.lease(self.claim()):
             self.slot, self.is_seated = slot, True
+            self._search.clear()
             slot.cuts |= {span.start for span in self.spans if span.start > len(slot.held)}
 
     def unseat(self) -> None:
@@ -74,12 +78,12 @@ class Saving(Job):
 class Loading(Job):
     """Waits its turn for a slot, and leaves a state there as idle cache if the pool has room."""
 
-    def __init__(self, state: StateData) -> None:
-        super().__init__(Request(state.tokens or ()))
+    def __init__(self, state: StateData, cache_salt: str) -> None:
+        super().__init__(Request(state.tokens or (), cache_salt=cache_salt))
         self._state, self.is_loaded = state, False
 
     def seat(self, cache: PromptCache) -> None:
-        self.is_loaded = cache.insert(self._state)
+        self.is_loaded = cache.insert(self._state, self.request.key)
         self.channel.end("stop")
 
 

@@ -1,5 +1,6 @@
 """Decides what the next step holds. It calls no engine but a drafter's."""
 
+import math
 from collections.abc import Hashable, Sequence
 from itertools import compress, starmap
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from pyllama.runtime.request import MAX_DRAFT
 
 _MAX_ROWS = 64  # of logits for one job in one step: each is as long as the vocabulary
 _SHORT_STEP = 64  # tokens: sooner finished than the cache, which stopping may cost, is read again
+_WORTH_STOPPING = 16  # tokens in a step, for a job of a higher priority
 _SLICE = 32  # steps: changing adapters makes the engine plan its graph anew
 
 
@@ -24,6 +26,7 @@ class Plan(NamedTuple):
     """How many tokens at the end of each run are guesses."""
     flags: list[Flag]
     """Of every job that stopping the step would harm."""
+    priority: int
 
 
 class Planner:
@@ -35,17 +38,26 @@ class Planner:
         """The sets of adapters, starting with the one whose turn it is."""
         self._steps = 0
         self._read_media = False
+        self._highest = -math.inf
+        """The highest priority that has ever run."""
 
-    def plan(self, running: list[Job]) -> Plan:
-        jobs, n_ubatch = self._whose_turn(running), self._traits.n_ubatch
+    def plan(self, running: list[Job], outranked: Flag) -> Plan:
+        """`outranked` is set if a job of a higher priority comes."""
+        priority = max(job.channel.priority for job in running)
+        jobs, n_ubatch = self._whose_turn(_foremost(running, priority)), self._traits.n_ubatch
+        self._highest = max(self._highest, priority)
+        if self._traits.has_state and priority < self._highest:  # such a step cannot be stopped
+            n_ubatch = min(n_ubatch, max(_SHORT_STEP, len(jobs)))
         grants = shared_out([Demand(_demand(job), job.is_streaming) for job in jobs], n_ubatch)
         drafts = _drafts(jobs, n_ubatch) or [[]] * len(jobs)
         runs = list(starmap(_run, compress(zip(jobs, grants, drafts, strict=True), grants)))
         step = Step(runs, jobs[0].request.adapters, _mode(jobs[0]))
-        harmed = jobs = list(compress(jobs, grants))
+        jobs, size = list(compress(jobs, grants)), sum(grants)
         if self._traits.has_state:
-            harmed = running if sum(grants) > _SHORT_STEP else []
-        return Plan(step, jobs, len(drafts[0]), [job.channel.flag for job in harmed])
+            flags = [job.channel.flag for job in running] if size > _SHORT_STEP else []
+        else:
+            flags = [job.channel.flag for job in jobs] + [outranked] * (size > _WORTH_STOPPING)
+        return Plan(step, jobs, len(drafts[0]), flags, priority)
 
     def _whose_turn(self, running: list[Job]) -> list[Job]:
         if len(running) == 1:
@@ -64,6 +76,15 @@ class Planner:
         texts = [job for job in group if not _span(job)]
         self._read_media = len(texts) < len(group) and not (texts and self._read_media)
         return [next(filter(_span, group))] if self._read_media else texts
+
+
+def _foremost(running: list[Job], priority: int) -> list[Job]:
+    """Those of that priority. Once they all stream, lower streams cost them little, and go along."""
+    first = [job for job in running if job.channel.priority == priority]
+    if len(first) == len(running) or not all(job.is_streaming for job in first):
+        return first
+    keys = {job.request.adapters.key for job in first}
+    return [job for job in running if job.is_streaming and job.request.adapters.key in keys]
 
 
 def _span(job: Job) -> Span | None:

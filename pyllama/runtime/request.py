@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pyllama.core.media.projector import Span
 from pyllama.core.model.adapters import Blend
 from pyllama.core.sampling.picker import Picker
+from pyllama.runtime.cache.entry import Key
+from pyllama.runtime.constraints.answer import Answer
 from pyllama.runtime.constraints.base import Constraint
 
 MAX_DRAFT = 15
@@ -29,6 +31,7 @@ class Request:
     prompt: Sequence[int]
     adapters: Blend = field(default_factory=Blend)
     cache: bool = True
+    cache_salt: str = ""
     spans: Sequence[Span] = ()
     """Where media stand among the prompt's tokens."""
     source: Sequence[int] = ()
@@ -36,5 +39,11 @@ class Request:
     limits: Limits = Limits()
     picker: Picker | None = None
     constraint: Constraint | None = None
+    answer: Answer | None = None
+    """The part of the constraint that holds the answer to its form."""
     visible: Collection[int] = ()
     """The control tokens that are spelled in the text."""
+
+    @property
+    def key(self) -> Key:
+        return Key(self.adapters.digests, self.cache_salt)

@@ -1,49 +1,65 @@
 """Continuous batching. Each step is admit, plan, run and apply, and only the worker takes one."""
 
 import traceback
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 
 from pyllama.core.context.executor import Executor
 from pyllama.core.context.outputs import Outputs
-from pyllama.core.context.step import Run
+from pyllama.core.context.step import Flag, Run
 from pyllama.errors import ClosedError, ContextFullError
 from pyllama.runtime import admission
 from pyllama.runtime.cache.prefixes import common_prefix
-from pyllama.runtime.cache.prompt_cache import Allowance, PromptCache
+from pyllama.runtime.cache.prompt_cache import PromptCache
 from pyllama.runtime.drafting.drafter import Drafter
 from pyllama.runtime.jobs import Job, Next
-from pyllama.runtime.planner import Planner
+from pyllama.runtime.line import Line
+from pyllama.runtime.planner import Plan, Planner
 
 
 class Scheduler:
     """The caller holds the executor's lock."""
 
     def __init__(
-        self, executor: Executor, allowance: Allowance, new_drafter: Callable[[], Drafter] | None
+        self, executor: Executor, cache: PromptCache, new_drafter: Callable[[], Drafter] | None
     ) -> None:
-        self.executor = executor
-        self.cache = PromptCache(executor, allowance)
-        self.queue: deque[Job] = deque()
-        """The one thing here that other threads change: they append to it."""
+        self.executor, self.cache = executor, cache
+        self.queue = Line[Job]()
         self.admitted: list[Job] = []
-        """Oldest first. One that is not seated is waiting for a prefix that it shares."""
+        """Oldest first. One that is not seated is waiting for a prefix."""
         self._planner = Planner(executor.traits)
         self._new_drafter = new_drafter
-        self._is_crowded = False
+        self._left_out: Job | None = None
+        """The head of the queue, if it has to wait until a job ends."""
+        self._priority, self._outranked = 0, Flag(suffices=True)
+        """Of the step that is under way."""
 
-    def step(self) -> None:
+    def add(self, job: Job) -> None:
+        """The one thing here that other threads may do."""
+        self.queue.add(job.channel, job)
+        if job.channel.priority > self._priority:
+            self._outranked.set()
+
+    def step(self) -> bool:
+        """False if there is nothing to do until a job comes, or the disk answers."""
+        self._outranked = Flag(suffices=True)
         if not (running := self._admit()):
-            return
-        plan = self._planner.plan(running)
+            return any(job.channel.ended for job in self.admitted)
+        plan = self._planner.plan(running, self._outranked)
+        self._priority = plan.priority
+        self._run(plan)
+        return True
+
+    def _run(self, plan: Plan) -> None:
         try:
             outputs = self.executor.run(plan.step, plan.flags)
         except ContextFullError:
-            if self.cache.evict() or self._set_aside():
-                return
-            raise
+            if not self.cache.evict():
+                if len(self.admitted) == 1:
+                    raise
+                self._set_aside()
+            return
         end = 0
         for job, run in zip(plan.jobs, plan.step.runs, strict=True) if outputs else ():
             end += len(run.entries)
@@ -56,18 +72,18 @@ class Scheduler:
     def fail(self, error: BaseException) -> None:
         """End the admitted jobs, after a step failed in a way that is none's own fault."""
         error, failed = _for_reader(error), self.admitted
-        self.admitted, self._is_crowded = [], False
+        self.admitted, self._left_out = [], None
         for job in failed:
             job.channel.end(error)
-        self.cache = PromptCache(self.executor, self.cache.allowance)
+        self.cache = PromptCache(self.executor, self.cache.allowance, self.cache.tiers)
         with suppress(ClosedError):
             self.executor.sequences.clear()
 
     def _admit(self) -> list[Job]:
         """Let the ended jobs go and queued ones in, and return those that have a slot."""
         self._let_ended_go()
-        if self.queue and (not self._is_crowded or self.queue[0].channel.ended):
-            self._dequeue()
+        while self.queue and self._dequeue(self.queue.first):
+            pass
         for job in self.admitted:
             if not job.is_seated:
                 self._seat(job)
@@ -76,17 +92,23 @@ class Scheduler:
     def _let_ended_go(self) -> None:
         for job in [job for job in self.admitted if job.channel.ended]:
             self._leave(job)
-            self._is_crowded = False
+            self._left_out = None
 
-    def _dequeue(self) -> None:
-        traits, self._is_crowded = self.executor.traits, False
-        while self.queue and len(self.admitted) < traits.n_seq:
-            if not self.queue[0].channel.ended:
-                if not admission.fits(self.queue[0], self.admitted, traits):
-                    self._is_crowded = True  # until a job ends
-                    return
-                self.admitted.append(self.queue[0])
-            self.queue.popleft()
+    def _dequeue(self, job: Job) -> bool:
+        """Those of a lower priority make room for it. False if it has to wait."""
+        if not job.channel.ended:
+            equals = [
+                each for each in self.admitted if each.channel.priority >= job.channel.priority
+            ]
+            if job is self._left_out or not admission.fits(job, equals, self.executor.traits):
+                self._left_out = job
+                return False
+            while not admission.fits(job, self.admitted, self.executor.traits):
+                self._set_aside()
+            self.admitted.append(job)
+            self._left_out = None
+        self.queue.remove(job.channel, job)
+        return True
 
     def _seat(self, job: Job) -> None:
         try:
@@ -109,14 +131,11 @@ class Scheduler:
         self._unseat(job)
         self.admitted.remove(job)
 
-    def _set_aside(self) -> bool:
-        """The youngest job goes back to the head of the queue, and keeps its tokens."""
-        if len(self.admitted) == 1:
-            return False
-        self.queue.appendleft(youngest := self.admitted[-1])
-        self._leave(youngest)
-        self._is_crowded = True
-        return True
+    def _set_aside(self) -> None:
+        """The youngest job of the lowest priority goes back to the queue, and keeps its tokens."""
+        self._left_out = last = max(self.admitted, key=lambda job: job.channel.rank)
+        self.queue.add(last.channel, last)
+        self._leave(last)
 
     def _apply(self, job: Job, run: Run, drafted: int, outputs: Outputs, first_row: int) -> None:
         held, job.unencoded, verdict = job.slot.held, (), Next.GO

@@ -5,6 +5,7 @@ import itertools
 import re
 from typing import Annotated, NamedTuple
 
+import numpy as np
 import pydantic
 from support import EXACT, UPSTREAM
 from tiny_models import tiny_model
@@ -37,6 +38,9 @@ def open_llm(name, **options):
     extra = {text: kind for text, kind in extra.items() if not text.startswith("<|im_")}
     if "<|tool_list_start|>" in extra:
         extra |= dict.fromkeys(["<|tool_call_start|>", "<|tool_call_end|>"], "control")
+    if '<|"|>' in source:
+        gemma = ['<|"|>', "<|tool_call>", "<tool_call|>", "<|channel>", "<channel|>", "<|turn>"]
+        extra |= dict.fromkeys(gemma, "user")
     if "<|channel|>" in extra:
         extra["<|constrain|>"] = "control"
     return pl.LLM(tiny_model("llama", template=source, extra_tokens=extra), **EXACT, **options)
@@ -155,7 +159,13 @@ def says(llm, *texts):
     def say(logits, history):
         if not requests or requests[-1] is not history:
             requests.append(history)
-        logits[replies[min(len(requests), len(replies)) - 1][size(history)]] = 1000
+        number, offset = min(len(requests), len(replies)) - 1, size(history)
+        token, rest = replies[number][offset], texts[number].encode()[offset:]
+        if logits[token] == -np.inf:  # a constraint may insist on the usual split
+            allowed = np.flatnonzero(logits > -np.inf).tolist()
+            fitting = (t for t in allowed if rest.startswith(vocab.piece(t) or b"\0"))
+            token = next(fitting, token)
+        logits[token] = 1000
 
     return say
 

@@ -161,7 +161,7 @@ def test_a_malformed_message_names_its_index_and_field(llm, messages, cause):
 
 
 def test_what_a_template_cannot_show_is_refused(model):
-    with pl.LLM(model, template="llama3", n_ctx=512, **EXACT) as llm:
+    with pl.LLM(model, template="{{ messages[0].content }}", n_ctx=512, **EXACT) as llm:
         with pytest.raises(pl.UnsupportedError, match="cannot show tools"):
             llm.chat("Hi", tools=[weather])
         with pytest.raises(pl.UnsupportedError, match="calls of them"):

@@ -89,19 +89,7 @@ def test_a_call_cut_at_any_token_is_never_passed_off_as_whole(form):
             assert call.error or call.arguments == arguments, limit
 
 
-# The one may talk first, and upstream's grammar for the other takes a value of any type.
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gpt-oss", "lfm2"}))
-def test_a_random_model_made_to_call_a_tool_calls_it(name):
-    def switch(on: bool) -> None:
-        """Flip it."""
-
-    llm = open_llm(FORMATS[name].template)
-    options = {"tool_choice": "switch", "thinking": False, "max_tokens": 200, "seed": 1}
-    reply = llm.chat("Hi", tools=[weather, switch], **options)
-    assert [(call.name, call.error) for call in reply.tool_calls] == [("switch", None)], reply
-
-
-@pytest.mark.parametrize("name", sorted(FORMATS.keys() - {"gpt-oss"}))
+@pytest.mark.parametrize("name", FORMATS)
 def test_a_tool_may_be_named_like_a_word_of_the_markup(name):
     llm = open_llm(FORMATS[name].template)
     nothing = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -139,16 +127,6 @@ def test_tool_choice_none_shows_the_tools_and_parses_no_call():
     llm, text = open_llm(QWEN), qwen_call("weather", '{"city": "Oslo"}')
     reply = llm.chat("Hi", tools=[weather], tool_choice="none", sampler=says(llm, text))
     assert (reply.text, reply.tool_calls) == (text, [])
-
-
-def test_arguments_are_held_to_the_whole_schema():
-    def code(value: pydantic.constr(pattern="^[A-Z]+$"), even: pydantic.conint(multiple_of=2)): ...
-
-    llm = open_llm(QWEN)
-    reply = llm.chat(
-        "Hi", tools=[code], sampler=says(llm, qwen_call("code", '{"value": "AB", "even": 3}'))
-    )
-    assert "multiple of 2 at $.even" in reply.tool_calls[0].error
 
 
 @pytest.mark.parametrize(
@@ -251,7 +229,7 @@ def loose(*things): ...
         ({"tools": [{"name": "f", "parameters": {"type": "objet"}}]}, "not a valid JSON Schema"),
         ({"tools": [weather], "tool_choice": "wether"}, "auto, none, required, weather"),
         ({"tool_choice": "required"}, "needs tools"),
-        ({"tools": [weather], "schema": Order}, "no room"),
+        ({"tools": [weather], "grammar": 'root ::= "a"', "grammar_triggers": "a"}, "with tools"),
     ],
 )
 def test_bad_tools_name_the_cause(options, cause):

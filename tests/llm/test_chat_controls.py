@@ -5,6 +5,7 @@ import re
 from datetime import datetime
 
 import pytest
+from chat.formats import says
 from support import EXACT, UPSTREAM, forcing, spelled
 from tiny_models import tiny_model
 
@@ -103,7 +104,7 @@ def test_what_a_template_can_do(llm):
     assert all([info.is_jinja, info.system_role, info.tools, info.tool_calls, info.reasoning])
     with pl.LLM(llm.model, n_ctx=16, template="zephyr", **EXACT) as other:
         info = other.template_info
-        assert not any([info.is_jinja, info.tools, info.parallel_tool_calls, info.reasoning])
+        assert (info.is_jinja, info.tool_calls, info.reasoning) == (False, True, False)
     with pl.LLM(tiny_model("llama", vocab="test", template=None), n_ctx=16, **EXACT) as bare:
         assert bare.template_info is None
 
@@ -125,7 +126,7 @@ def test_the_format_of_a_reply(llm):
 @pytest.mark.parametrize("tools", [None, [TOOL]])
 def test_reasoning_can_stay_in_the_text(llm, tools):
     text = "<think>Hm.</think>Yes."
-    sampler = writes(llm, text + (f"\n{CALL}" if tools else ""))
+    sampler = says(llm, text + (f"\n{CALL}" if tools else ""))
     stream = llm.stream_chat("Hi", tools=tools, split_reasoning=False, sampler=sampler)
     assert "".join(chunk.text for chunk in stream).strip() == text
     reply = stream.result()

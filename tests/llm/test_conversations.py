@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import pydantic
 import pytest
@@ -51,7 +52,11 @@ def test_tools_are_run_sync_or_async(way):
 def test_a_tools_exception_goes_to_the_model_and_an_invalid_call_is_never_run(way):
     ran = []
 
-    def divide(by: pydantic.conint(multiple_of=2)):
+    def even(number):
+        assert number % 2 == 0, "it is no multiple of 2"
+        return number
+
+    def divide(by: Annotated[int, pydantic.AfterValidator(even)]):
         ran.append(by)
         return 1 / by
 
@@ -86,9 +91,57 @@ def test_a_tool_with_no_function_is_left_to_the_caller():
     assert roles(talk) == ["user", "assistant", "tool", "assistant"]
 
 
-def test_a_schema_in_a_conversation_with_tools():
-    talk = open_llm(QWEN).conversation(tools=[weather], thinking=False)
-    assert talk.send("Go", schema=bool).value in (True, False)
+def test_a_conversation_runs_its_tools_and_then_gives_the_typed_value():
+    llm = open_llm(QWEN)
+    talk = llm.conversation(tools=[weather], thinking=False)
+    assert talk.send("Go", schema=list[int], sampler=says(llm, CALL, "[1,2]")).value == [1, 2]
+    assert roles(talk) == ["user", "assistant", "tool", "assistant"]
+    assert talk.send("Again", choices=["yes"]).value == "yes"
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_call_that_is_not_approved_is_not_run(way, is_async):
+    llm, asked = open_llm(QWEN), []
+
+    def approve(call):
+        asked.append(call.arguments["city"])
+        return call.arguments["city"] == "Oslo"
+
+    async def aapprove(call):
+        return approve(call)
+
+    talk = llm.conversation(tools=[weather], approve=aapprove if is_async else approve).fork()
+    way(talk, "Go", sampler=says(llm, qwen_call("weather", '{"city": "Rome"}') + "\n" + CALL, "OK"))
+    assert asked == ["Rome", "Oslo"]
+    told = [message["content"] for message in talk.messages[2:4]]
+    assert told == ["Error: the user did not allow this call.", "Sun in Oslo for 2"]
+
+
+def test_what_approve_raises_ends_the_turn(tmp_path):
+    llm = open_llm(QWEN)
+    llm.conversation().save(tmp_path / "talk")
+    talk = llm.load_conversation(tmp_path / "talk", tools=[weather], approve=lambda call: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        talk.send("Go", sampler=says(llm, CALL))
+    assert talk.messages == []
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
+def test_async_calls_of_one_reply_run_together(way):
+    llm, arrived = open_llm(QWEN), []
+
+    async def meet(n: int):
+        arrived.append(n)
+        for _ in range(200 * (len(arrived) < 3)):
+            await asyncio.sleep(0)
+        return len(arrived) / n
+
+    talk = llm.conversation(tools=[meet])
+    calls = "\n".join(qwen_call("meet", f'{{"n": {n}}}') for n in (1, 0, 2))
+    way(talk, "Go", sampler=says(llm, calls, "OK"))
+    first, failed, last = (message["content"] for message in talk.messages[2:5])
+    assert (first, last) == ("3.0", "1.5") and "ZeroDivisionError" in failed
 
 
 def test_each_turn_reads_only_its_new_text_and_forks_part(any_model):
@@ -262,7 +315,8 @@ def test_a_tool_may_raise_stop_iteration(way):
 def test_a_call_cut_short_is_not_kept():
     llm = open_llm(QWEN)
     talk = llm.conversation(tools=[weather])
-    reply = talk.send("Weather?", max_tokens=48, sampler=says(llm, CALL))
+    whole = llm.chat("Weather?", tools=[weather], sampler=says(llm, CALL))
+    reply = talk.send("Weather?", max_tokens=len(whole.tokens) - 6, sampler=says(llm, CALL))
     assert (reply.finish_reason, len(reply.tool_calls)) == ("length", 1)
     assert talk.messages[1:] == [{"role": "assistant", "content": ""}]
 

@@ -117,3 +117,27 @@ def test_fresh_processes_differ_without_a_seed_and_agree_with_one():
     """
     runs = [run_python(script, tiny_model("llama")).split("|") for _ in range(3)]
     assert [len(set(column)) for column in zip(*runs, strict=True)] == [3, 1]
+
+
+def test_a_suffix_goes_between_the_models_own_markers(llm):
+    names = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    with pl.LLM(
+        tiny_model("llama", extra_tokens=dict.fromkeys(names, "control")), **EXACT
+    ) as coder:
+        vocab, options = coder.model.vocab, {"max_tokens": 4, "temperature": 0, "logprobs": 0}
+        markers = [vocab.encode(name, parse_special=True)[-1] for name in names]
+        spell = coder._runner.renderer().tokenizer.spell
+        for suffix in ("", "\nreturn <|fim_middle|>"):
+            prompt = [
+                vocab.bos,
+                markers[0],
+                *spell("def f():"),
+                markers[1],
+                *spell(suffix),
+                markers[2],
+            ]
+            reply = coder.complete("def f():", suffix=suffix, cache=False, **options)
+            assert reply.logprobs == coder.complete(prompt, cache=False, **options).logprobs
+            assert reply.usage.prompt_tokens == len(prompt) and prompt.count(markers[2]) == 1
+    with pytest.raises(pl.UnsupportedError, match="fill-in-the-middle"):
+        llm.complete("a", suffix="b")

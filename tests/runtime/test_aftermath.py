@@ -54,7 +54,7 @@ def test_after_each_refusal_the_next_answer_is_as_on_a_fresh_model(any_model, tm
                 pl.UnsupportedError,
                 llm.chat,
                 "Hi",
-                {"tools": [{"name": "ring"}], "template": "llama3"},
+                {"tools": [{"name": "ring"}], "template": "{{ messages[0].content }}"},
             ),
             (pl.UnsupportedError, llm.chat, [image], {}),
             (KeyError, llm.complete, PROMPT, {"sampler": fail}),

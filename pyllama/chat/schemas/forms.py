@@ -15,7 +15,6 @@ _ALONE = ("items", "additionalItems", "additionalProperties", "propertyNames", "
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 _EXACT = 2**53  # both llguidance and upstream hold numbers as doubles
 _ITSELF = "Itself"
-_MOST_OPTIONAL = 64
 _MOST_LISTED = 16
 
 
@@ -120,14 +119,8 @@ def with_types_hidden(node: Node, unknown: Collection[str]) -> Node:
         node["anyOf"] = [
             {**rest, "type": k} for k in (kinds if isinstance(kinds, list) else [kinds])
         ]
-    return node
-
-
-def narrowed(node: Node) -> Node:
-    """For a grammar. Upstream's has a rule for each optional property that refers to all later ones."""
-    properties, required = node.get("properties", {}), node.get("required", [])
-    if len(properties.keys() - required) > _MOST_OPTIONAL:
-        node |= {"properties": {}, "required": [], "additionalProperties": True}
+    if "none" in unknown and "type" not in node:
+        node["type"] = "any" if node.keys() & {"anyOf", "oneOf", "$ref"} else "string"
     return node
 
 

@@ -37,11 +37,12 @@ class Schema:
 
     @property
     def top(self) -> dict[str, Any]:
-        """The document, opened if it only refers to a definition, as a recursive type's does."""
-        rest = dict(self.document)
-        name = str(rest.pop("$ref", "")).removeprefix("#/$defs/")
-        target = rest.get("$defs", {}).get(name)
-        return {**target, **rest} if isinstance(target, dict) else dict(self.document)
+        return _opened(self.document)
+
+    @property
+    def opened(self) -> dict[str, Any]:
+        """As `top`, with what the model is held to and not shown."""
+        return _opened(self.whole)
 
     def load(self, text: str) -> Any:
         """The value that `text` spells, or a ValueError that says what is wrong with it."""
@@ -87,6 +88,14 @@ _from_hashable_type = functools.lru_cache(64)(from_type)
 @functools.lru_cache(16)
 def _from_text(name: str, text: str) -> Schema:
     return Schema(name, json.loads(checks.bounded(name, text)))
+
+
+def _opened(document: dict[str, Any]) -> dict[str, Any]:
+    """A recursive type's only refers to a definition."""
+    rest = dict(document)
+    name = str(rest.pop("$ref", "")).removeprefix("#/$defs/")
+    target = rest.get("$defs", {}).get(name)
+    return {**target, **rest} if isinstance(target, dict) else dict(document)
 
 
 def _require_shallow_references(name: str, document: Any) -> None:

@@ -102,7 +102,7 @@ class Executor(Closeable):
             raise ContextFullError(message, size, traits.n_ubatch)
 
     def run(self, step: Step, flags: Sequence[Flag] = ()) -> Outputs | None:
-        """None if it stopped because every flag was set. A ContextFullError changes nothing.
+        """None if it stopped because of its flags. A ContextFullError changes nothing.
 
         With a sliding window, a step must not exceed `n_ubatch`: see `micro_batches`.
         """

@@ -201,9 +201,11 @@ class Sequences:
         record.edit(moved)
         self._rotate_keys(seq)
 
+    def size(self, seq: int, part: int = WHOLE) -> int:
+        return lib.llama_state_seq_get_size_ext(self._context.pointer, seq, part)
+
     def read(self, seq: int, part: int = WHOLE) -> Blob:
-        context = self._context.pointer
-        blob = np.empty(lib.llama_state_seq_get_size_ext(context, seq, part), np.uint8)
+        context, blob = self._context.pointer, np.empty(self.size(seq, part), np.uint8)
         target = ffi.from_buffer("uint8_t[]", blob.data)
         if not lib.llama_state_seq_get_data_ext(context, target, len(blob), seq, part):
             raise EngineError(f"cannot save sequence {seq}: {engine.reason()}")

@@ -45,7 +45,7 @@ class StateData:
             blob = np.frombuffer(contents.sections["blob"], np.uint8)
         except (KeyError, ValueError) as error:
             raise StateError(f"the file's sections are damaged: {error}") from None
-        blob = blob[:0] if _has_stray_position(blob, len(tokens)) else blob
+        blob = blob[:0] if has_stray_position(blob, len(tokens)) else blob
         return cls(
             tokens, len(tokens), contents.fingerprints, logits if logits.size else None, blob
         )
@@ -91,7 +91,7 @@ def data_of(state: State) -> StateData:
     return state._data  # noqa: SLF001
 
 
-def _has_stray_position(blob: Blob, length: int) -> bool:
+def has_stray_position(blob: Blob, length: int) -> bool:
     """The engine checks all else in a blob. A cell at a negative position it could never remove.
 
     Each attention cache has a table of words: 1, a count, and records that start with a position and 1.

@@ -9,7 +9,7 @@ from pyllama.core.native import engine
 from pyllama.core.native.engine import Floats, Pointer
 
 Flag = _native.Flag
-"""Set from any thread. A step stops once all of its flags are."""
+"""Set from any thread. A step stops once one that `suffices` is, or all the others are."""
 Mode = Literal["causal", "at_once", "encode"]
 """Entries that are read `at_once` attend to one another both ways."""
 

@@ -24,7 +24,7 @@ class Contents:
     sections: dict[str, "memoryview"]
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
     header = json.dumps(
         {
             "kind": contents.kind,
@@ -40,6 +40,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     target = Path(os.path.realpath(checks.path("path", path)))  # through a link, not over it
     try:
         with atomic.replacing(target, StateError) as draft, draft.open("wb") as file:
+            if private:
+                draft.chmod(0o600)
             file.writelines([_PREAMBLE.pack(_MAGIC, VERSION, checksum.digest()), *parts])
     except OSError as error:
         raise StateError(f"cannot write {target}: {error.strerror}") from error
@@ -58,6 +60,17 @@ def read(path: str | os.PathLike[str], kind: str) -> Contents:
     if contents.kind != kind:
         raise StateError(f"{source} holds a {contents.kind}, not a {kind}")
     return contents
+
+
+def first_section(path: Path, limit: int) -> bytes:
+    """Without reading the rest, and so unverified. It raises OSError or ValueError."""
+    with path.open("rb") as file:
+        file.seek(_PREAMBLE.size)
+        header = file.read(min(int.from_bytes(file.read(_LENGTH.size), "little"), limit))
+        try:
+            return file.read(min(max(json.loads(header)["sections"][0][1], 0), limit))
+        except (LookupError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path} has a damaged header") from error
 
 
 def _verified_body(path: Path, kind: str) -> "memoryview":

@@ -1,6 +1,6 @@
 """Turns an image or audio into what a language model reads in its place."""
 
-import itertools
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from pyllama.core.media.audio import Audio, resampled
 from pyllama.core.media.image import Image
 from pyllama.core.media.media import Media
 from pyllama.core.model.files.header import Header
+from pyllama.core.model.files.weight_files import digest_of
 from pyllama.core.model.loading import with_progress
 from pyllama.core.model.model import ModelFile, loaded, require_embeddings_input
 from pyllama.core.native import engine, threads
@@ -31,7 +32,6 @@ from pyllama.errors import (
 MAX_IMAGE_TOKENS = 2**14  # the engine counts their pixels in an int
 _KEPT_BYTES = 256 * 2**20
 _WINDOWS = "clip.vision.n_wa_pattern"
-_serials = itertools.count()
 
 
 class Span(NamedTuple):
@@ -112,7 +112,7 @@ class Projector(Resource):
             self._handle = Handle("projector", pointer, lib.mtmd_free, loaded(model).handle)
         self._width = loaded(model).input_width
         self._kept = LRUCache[str, Projection](_KEPT_BYTES, _size)
-        self._serial = next(_serials)
+        self._identity = f"{digest_of(path)} {settings[1:]}"
 
     @property
     def modalities(self) -> Modalities:
@@ -141,7 +141,8 @@ class Projector(Resource):
             message = f"{media!r} takes {needed} tokens, and n_ctx is {limit}"
             raise ContextFullError(message, needed, limit)
         # Another projector gives other rows, so it must not find these in a cache.
-        first = -(((self._serial << 128) + int(media.digest[:32], 16)) << 32) - 1
+        digest = hashlib.sha256(f"{self._identity} {media.digest}".encode()).hexdigest()
+        first = -(int(digest[:32], 16) << 32) - 1
         tokens: list[int] = []
         spans = []
         for chunk in chunks:

@@ -137,6 +137,8 @@ class Blend(NamedTuple):
     """Equal for blends that compute the same."""
     loras: tuple[tuple[Handle, float], ...] = ()
     directions: Floats | None = None
+    digests: tuple[tuple[str, float], ...] = ()
+    """As `key`, and the same in every process."""
 
     def apply(self, context: Pointer) -> None:
         pointers = ffi.new("struct llama_adapter_lora *[]", [h.pointer for h, _ in self.loras])
@@ -181,7 +183,8 @@ def blend(model: ModelFile, scales: Mapping[Change, float]) -> Blend:
             raise ClosedError("this Adapter is closed")
         key += [(part.serial, scale)] if scale else []
     summed = np.sum(directions, axis=0) if directions else None
-    return Blend(tuple(sorted(key)), tuple(loras), summed)
+    digests = sorted((change.digest, scale) for change, scale in scales.items() if scale)
+    return Blend(tuple(sorted(key)), tuple(loras), summed, tuple(digests))
 
 
 def _free(model: Handle, adapter: Pointer) -> None:

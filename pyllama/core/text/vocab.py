@@ -267,6 +267,14 @@ def model_of(vocab: Vocab) -> Handle:
     return vocab._model  # noqa: SLF001
 
 
+def gap_markers(vocab: Vocab) -> list[int] | None:
+    """The tokens before a prefix, a suffix and what is to come between them."""
+    getters = lib.llama_vocab_fim_pre, lib.llama_vocab_fim_suf, lib.llama_vocab_fim_mid
+    with model_of(vocab).lock:
+        tokens = [getter(vocab.handle) for getter in getters]
+    return tokens if 0 <= min(tokens) <= max(tokens) < len(vocab) else None
+
+
 def text_pointer(vocab: Vocab) -> Pointer:
     if not vocab.has_text:
         raise UnsupportedError("this model has no tokenizer: it only takes token ids")

@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import json
 import math
 import os
 import threading
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyllama._base import checks
@@ -21,11 +20,12 @@ from pyllama.core.context.state import StateData
 from pyllama.errors import ContextFullError, Error, InvalidArgumentError
 from pyllama.llm import prepare
 from pyllama.llm.conversations import conversation_file, stored_options
+from pyllama.llm.conversations.calling import Approve, Caller
 from pyllama.llm.conversations.history import History
-from pyllama.llm.conversations.turn import Action, Script, Turn
+from pyllama.llm.conversations.turn import Script, Turn
 from pyllama.llm.keywords import ChatOptions
 from pyllama.llm.options import Options
-from pyllama.llm.results import Reply, ToolCall, Value
+from pyllama.llm.results import Reply, Value
 from pyllama.llm.runner import Runner
 from pyllama.runtime.cache.prefixes import common_prefix
 
@@ -46,8 +46,17 @@ class Conversation:
     """
 
     def __init__(
-        self, runner: Runner, history: History, overflow: str, max_rounds: int, options: Options
+        self,
+        runner: Runner,
+        history: History,
+        overflow: str,
+        max_rounds: int,
+        options: Options,
+        approve: Approve | None,
     ) -> None:
+        if not (approve is None or callable(approve)):
+            raise checks.invalid("approve", "a function of a ToolCall", approve)
+        self._approve = approve
         self._runner, self._history = runner, history
         self._overflow = _OVERFLOW("overflow", overflow)
         self._max_rounds = checks.integer("max_rounds", max_rounds)
@@ -75,17 +84,19 @@ class Conversation:
     ) -> Reply[Value]:
         """Say something, run the tools that the model calls, and return its last reply.
 
-        Calls run one after another, with their arguments converted to the annotated types. A result
-        that is not a str is sent as JSON. The model is told the error of an invalid call, which is not
-        run, and the exception that a tool raised. A required call binds only the first round, and a
-        call that `max_tokens` cut short is not kept.
+        Calls run in order, and async ones that follow one another run together. Their arguments are
+        converted to the annotated types. A result may be a str, media or a list of both, and any other
+        is sent as JSON. The model is told of a call that was invalid or not approved, which is not run,
+        and of the exception that a tool raised. A required call binds only the first round, and a call
+        that `max_tokens` cut short is not kept.
 
         If a tool that is called has no function, the turn ends and none of that reply's calls is run.
         Send their results as `tool` messages.
 
         Args:
             message: A str, a list of strs and media, a message dict, or a list of those dicts.
-            schema: As for `LLM.chat`. A turn with a constraint calls no tools.
+            schema: For the answer that follows the calls. With any other constraint, the model calls
+                no tools unless you pass `tool_choice`.
             **options: For this turn alone, over the conversation's.
 
         Raises:
@@ -142,7 +153,12 @@ class Conversation:
     def fork(self) -> Conversation:
         """A copy that goes its own way. Both start from the same cached tokens."""
         return Conversation(
-            self._runner, self._history, self._overflow, self._max_rounds, self._options
+            self._runner,
+            self._history,
+            self._overflow,
+            self._max_rounds,
+            self._options,
+            self._approve,
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -158,7 +174,7 @@ class Conversation:
         adapters = self._options.over(runner.defaults).adapters
         document = conversation_file.SavedConversation(
             history.messages,
-            [tool.definition for tool in self._tools.values()],
+            [tool.stored for tool in self._tools.values()],
             self._overflow,
             self._max_rounds,
             stored_options.encoded(self._options.updated({"adapters": adapters or None})),
@@ -170,7 +186,8 @@ class Conversation:
     def _next_prefix(self, history: History) -> StateData | None:
         """That with which the next prompt will start, whatever is said next."""
         runner, options = self._runner, self._options.over(self._runner.defaults)
-        if options.adapters or history.is_private or not options.cache or runner.traits.has_encoder:
+        is_private = history.is_private or not options.handling.cache
+        if options.adapters or is_private or runner.traits.has_encoder:
             return None
         try:
             asked = ([*history.shown(), {"role": "user", "content": text}] for text in ("a", "1"))
@@ -182,7 +199,9 @@ class Conversation:
 
     def _script(self, history: History, options: Options, cancelled: threading.Event) -> Script:
         tools = yield functools.partial(_prepared, history, options.presentation.tools)
-        is_silent = options.form.constraints and "tool_choice" not in options.keywords
+        caller = Caller(tools, self._approve, self._runner.why_unseen, cancelled)
+        is_text = options.form.constraints and options.form.schema is None
+        is_silent = is_text and "tool_choice" not in options.keywords
         options = options.updated(
             {"tools": tools.values(), "tool_choice": "none" if is_silent else None}
         )
@@ -200,11 +219,12 @@ class Conversation:
             runnable = all(call.error or tools[call.name].function for call in reply.tool_calls)
             if reply.finish_reason != "tool_calls" or not runnable:
                 break
-            for call in reply.tool_calls:
-                result = "" if cancelled.is_set() else (yield from _result_of(call, tools))
-                history.messages.append(
-                    {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
-                )
+            results = yield from caller.results(reply.tool_calls)
+            answers = [
+                {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": result}
+                for call, result in zip(reply.tool_calls, results, strict=True)
+            ]
+            history = history.extended(chat_messages.checked(answers))
             options = options.updated({"tool_choice": "auto"})  # a required call has now been made
         with self._lock:
             if cancelled.is_set() or reply.finish_reason == "cancelled":
@@ -229,6 +249,7 @@ def restored(
     path: str | os.PathLike[str],
     overflow: str | None,
     max_rounds: int | None,
+    approve: Approve | None,
     given: Mapping[str, object],
 ) -> Conversation:
     document, state = conversation_file.load(path, runner.fingerprints)
@@ -239,9 +260,9 @@ def restored(
     is_tight = overflow == "drop_oldest" and n_ctx <= document.n_ctx
     history = History(document.messages, document.shown_from if is_tight else 0)
     rounds = document.max_rounds if max_rounds is None else max_rounds
-    talk = Conversation(runner, history, overflow, rounds, options)
-    if state and state.length < n_ctx and options.over(runner.defaults).cache:
-        runner.insert(state)
+    talk = Conversation(runner, history, overflow, rounds, options, approve)
+    if state and state.length < n_ctx and options.over(runner.defaults).handling.cache:
+        runner.insert(state, options)
     return talk
 
 
@@ -249,28 +270,3 @@ def _prepared(history: History, tools: Sequence[ToolLike | Tool]) -> dict[str, T
     """What is too slow for an event loop: decoding inline media, and describing tools."""
     chat_messages.decoded(history.messages)
     return tools_of(tools)
-
-
-def _result_of(call: ToolCall, tools: Mapping[str, Tool]) -> Generator[Action, Any, str]:
-    """What the model is told. A call that failed validation is never run."""
-    if call.error:
-        return f"Error: {call.error}"
-    try:
-        result = yield functools.partial(_run, tools[call.name], call.raw_arguments)
-        text = result if isinstance(result, str) else _to_json(result)
-    except Exception as error:
-        text = f"Error: {type(error).__name__}: {error}"
-    return text.encode(errors="replace").decode()  # also makes a Raw plain
-
-
-def _run(tool: Tool, arguments: str) -> Any:
-    try:
-        return tool.bind(arguments)()
-    except StopIteration as error:  # a future cannot hold it, and would never finish
-        raise RuntimeError("the tool raised StopIteration") from error
-
-
-def _to_json(value: Any) -> str:
-    from pydantic_core import to_jsonable_python
-
-    return json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)

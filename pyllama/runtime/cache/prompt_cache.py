@@ -1,7 +1,7 @@
 """Keeps what finished jobs have read, and starts each new one from the longest usable prefix."""
 
 import itertools
-from collections.abc import Hashable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from pyllama.core.context import saving
@@ -9,8 +9,10 @@ from pyllama.core.context.executor import Executor
 from pyllama.core.context.state import StateData
 from pyllama.errors import ContextFullError, EngineError, UnsupportedError
 from pyllama.runtime.cache import checkpoints
+from pyllama.runtime.cache.entry import Entry, Key
 from pyllama.runtime.cache.prefixes import common_prefix
 from pyllama.runtime.cache.slot import Claim, Slot
+from pyllama.runtime.cache.tiers import Tiers, supersedes
 
 _WORTH_WAITING = 4  # tokens that another job is about to read anyway
 
@@ -25,9 +27,9 @@ class Allowance(NamedTuple):
 class PromptCache:
     """The caller holds the executor's lock."""
 
-    def __init__(self, executor: Executor, allowance: Allowance) -> None:
+    def __init__(self, executor: Executor, allowance: Allowance, tiers: Tiers) -> None:
         self.slots = [Slot(executor, seq) for seq in range(executor.traits.n_seq)]
-        self.allowance = allowance
+        self.allowance, self.tiers = allowance, tiers
         self._uses_checkpoints = all(allowance) and executor.traits.kind != "attention"
         self._executor, self._sequences = executor, executor.sequences
         self._clock = itertools.count(1)
@@ -44,9 +46,19 @@ class PromptCache:
         length, donor = self._best(donors, claim.tokens, claim.reusable)
         if self._awaits(donors, claim, length + _WORTH_WAITING):
             return None
+        below = self.tiers.find(claim, length) if claim.is_shared else None
+        if isinstance(below, Future):
+            return None
+        restored = below and self._bring_back(below, claim)
+        if below:
+            length, donor = self._best(
+                donors := self._donors(claim.key), claim.tokens, claim.reusable
+            )
         fork = max((common_prefix(each.held, claim.tokens) for each in donors), default=0)
-        slot = self._take(donor, length)
+        slot = restored or self._vacated(donor, length, claim)
+        self._branch(donor if donor and length else slot, slot, length)
         slot.claim, slot.key, slot.is_shared = claim, claim.key, claim.is_shared
+        slot.n_prompt = claim.n_prompt
         if claim.is_shared and self._uses_checkpoints:
             slot.pinned = min(fork, claim.reusable) if claim.pinned is None else claim.pinned
             slot.cuts = {slot.pinned, *checkpoints.cuts(claim.n_prompt), len(slot.held)}
@@ -71,15 +83,17 @@ class PromptCache:
     def release(self, slot: Slot) -> None:
         slot.claim, slot.cuts, slot.last_used = None, set(), next(self._clock)
         if not slot.is_shared:
-            self._sequences.erase(slot.seq)
+            return self._sequences.erase(slot.seq)
+        return self.tiers.offer(slot, last_chance=False)
 
-    def insert(self, state: StateData) -> bool:
+    def insert(self, state: StateData, key: Key) -> bool:
         """Keep a state as idle cache, and say whether it is there now."""
         tokens = list(state.tokens or ())
-        if self._best(self._donors(()), tokens, len(tokens))[0] == len(tokens):
+        if self._best(self._donors(key), tokens, len(tokens))[0] == len(tokens):
             return True
-        slot = self._take(None, 0)
-        slot.key, slot.is_shared = (), True
+        self._empty(slot := self._oldest())
+        slot.key, slot.n_prompt, slot.is_shared = key, len(tokens), True
+        slot.last_used = next(self._clock)
         while True:
             try:
                 saving.restore(self._executor, state, slot.seq)
@@ -92,7 +106,7 @@ class PromptCache:
         """Empty the idle slot that was used longest ago, if there is one."""
         idle = [slot for slot in self.slots if slot.held and not slot.claim]
         if idle:
-            self._sequences.erase(min(idle, key=lambda slot: slot.last_used).seq)
+            self._empty(min(idle, key=lambda slot: slot.last_used))
         return bool(idle)
 
     def clear(self) -> None:
@@ -103,8 +117,10 @@ class PromptCache:
                 self._sequences.erase(slot.seq)
         if not any(slot.claim for slot in self.slots):
             self._sequences.clear(wipe=True)
+        for entry in self.tiers.ram:
+            self.tiers.ram.remove(entry)
 
-    def _donors(self, key: Hashable) -> list[Slot]:
+    def _donors(self, key: Key) -> list[Slot]:
         """The idle ones come first, and so win ties."""
         alike = (slot for slot in self.slots if slot.is_shared and slot.key == key)
         return sorted(alike, key=lambda slot: slot.claim is not None)
@@ -126,18 +142,44 @@ class PromptCache:
             leader.cuts.add(at_least - 1)
         return leader is not None
 
-    def _take(self, donor: Slot | None, length: int) -> Slot:
-        """Carry on in the donor, unless that would throw most of it away."""
+    def _oldest(self) -> Slot:
         idle = (slot for slot in self.slots if not slot.claim)
-        slot = min(idle, key=lambda slot: slot.last_used if slot.held else 0)
+        return min(idle, key=lambda slot: slot.last_used if slot.held else 0)
+
+    def _vacated(self, donor: Slot | None, length: int, claim: Claim) -> Slot:
+        """Carry on in the donor, unless that would throw most of it away."""
+        slot = self._oldest()
         if donor and length and not donor.claim and 2 * length >= len(donor.held):
             slot = donor
+        if slot is not donor or not length:
+            self._keep(slot)
+        elif not supersedes(claim, slot.held, slot.n_prompt):
+            self._keep(slot, length)
+        return slot
+
+    def _bring_back(self, entry: Entry, claim: Claim) -> Slot | None:
+        self.tiers.ram.touch(entry)
+        self._empty(slot := self._oldest())
+        while not self.tiers.restore(entry, slot, claim):
+            if not self.evict():
+                return None
+        return slot
+
+    def _branch(self, source: Slot, slot: Slot, length: int) -> None:
         try:
-            self._sequences.branch((donor if donor and length else slot).seq, slot.seq, length)
+            self._sequences.branch(source.seq, slot.seq, length)
         except (EngineError, ContextFullError, UnsupportedError):
             self._sequences.erase(slot.seq)  # the engine had no room to rewind
         slot.last_used = next(self._clock)
-        return slot
+
+    def _empty(self, slot: Slot) -> None:
+        self._keep(slot)
+        self._sequences.erase(slot.seq)
+
+    def _keep(self, slot: Slot, staying: int = 0) -> None:
+        if slot.is_shared and slot.held:
+            others = [each for each in self._donors(slot.key) if each is not slot]
+            self.tiers.keep(slot, max(staying, self._best(others, slot.held, len(slot.held))[0]))
 
     def _add_checkpoint(self, slot: Slot, n_prompt: int) -> None:
         taken = [*slot.checkpoints, self._sequences.checkpoint(slot.seq)]

@@ -1,6 +1,6 @@
 """A sequence that the prompt cache lends to a job, or keeps idle."""
 
-from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -9,6 +9,7 @@ from pyllama.core.context.executor import Executor
 from pyllama.core.context.sequence import Checkpoint
 from pyllama.core.context.state import StateData
 from pyllama.core.native.engine import Floats
+from pyllama.runtime.cache.entry import Entry, Key
 
 
 class Claim(NamedTuple):
@@ -19,9 +20,10 @@ class Claim(NamedTuple):
     reusable: int
     """How many of them may come from the cache."""
     n_prompt: int
-    key: Hashable
-    """Equal for claims whose tokens are read with the same adapters."""
+    key: Key
     is_shared: bool
+    search: list[Future[Entry | None]]
+    """The job's own list, which holds its search of the disk until it is seated."""
     pinned: int | None = None
     """Where later claims will part from it, if that is known."""
 
@@ -32,7 +34,8 @@ class Slot:
     seq: int
     claim: Claim | None = None
     """None while it is idle."""
-    key: Hashable = ()
+    key: Key = field(default_factory=Key)
+    n_prompt: int = 0
     is_shared: bool = True
     last_used: int = 0
     cuts: set[int] = field(default_factory=set)

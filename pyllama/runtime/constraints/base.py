@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from pyllama.core.native.engine import Floats
 from pyllama.core.text.grammar import GrammarState, Reach
-from pyllama.errors import InvalidArgumentError
 
 
 class Constraint:
@@ -44,64 +45,57 @@ class Gbnf(Constraint):
         self._state.accept(token)
 
 
-class Lenient(Constraint):
-    """Lets go once its grammar breaks, as a lazy one does on a token that runs past its trigger.
+class Led(Constraint):
+    """Some tokens, and then what `inner` allows."""
 
-    What is then written is still parsed, and comes back as text if it is no call.
-    """
-
-    def __init__(self, inner: Constraint) -> None:
-        self._inner = inner
+    def __init__(self, tokens: Sequence[int], inner: Constraint) -> None:
+        self._tokens, self._inner = list(tokens), inner
 
     def mask(self, logits: Floats, reach: Reach) -> None:
-        self._inner.mask(logits, reach)
+        if not self._tokens:
+            return self._inner.mask(logits, reach)
+        logits[: self._tokens[0]] = logits[self._tokens[0] + 1 :] = -math.inf
+        return None
 
     def allows(self, token: int) -> bool:
-        return self._inner.allows(token)
+        return token == self._tokens[0] if self._tokens else self._inner.allows(token)
 
     def accept(self, token: int) -> None:
-        try:
-            self._inner.accept(token)
-        except InvalidArgumentError:
-            self._inner = Constraint()
-
-
-class Opening(Constraint):
-    """Some tokens, and then anything."""
-
-    def __init__(self, tokens: Sequence[int]) -> None:
-        self._tokens = list(tokens)
-
-    def mask(self, logits: Floats, reach: Reach) -> None:
-        for token in self._tokens[:1]:
-            logits[:token] = logits[token + 1 :] = -math.inf
-
-    def allows(self, token: int) -> bool:
-        return self._tokens[:1] in ([], [token])
-
-    def accept(self, token: int) -> None:
-        del self._tokens[:1]
+        self._tokens.pop(0) if self._tokens else self._inner.accept(token)
 
     def forced(self) -> Sequence[int]:
-        return tuple(self._tokens)
+        return tuple(self._tokens) or self._inner.forced()
+
+    @property
+    def finished(self) -> bool:
+        return not self._tokens and self._inner.finished
 
 
-class Both(Constraint):
-    """What the two allow. Only the first forces tokens."""
+class OneOf(Constraint):
+    """What any of them allows. Each drops out at the first token that it does not."""
 
-    def __init__(self, first: Constraint, second: Constraint) -> None:
-        self._first, self._second = first, second
+    def __init__(self, *options: Constraint) -> None:
+        self._options = options
 
     def mask(self, logits: Floats, reach: Reach) -> None:
-        self._first.mask(logits, Reach())
-        self._second.mask(logits, reach)
+        rows = [logits, *(logits.copy() for _ in self._options[1:])]
+        for option, row in zip(self._options, rows, strict=True):
+            option.mask(row, reach)
+        for row in rows[1:]:
+            np.maximum(logits, row, out=logits)
 
     def allows(self, token: int) -> bool:
-        return self._first.allows(token) and self._second.allows(token)
+        return any(option.allows(token) for option in self._options)
 
     def accept(self, token: int) -> None:
-        self._first.accept(token)
-        self._second.accept(token)
+        if len(self._options) > 1:
+            self._options = tuple(option for option in self._options if option.allows(token))
+        for option in self._options:
+            option.accept(token)
 
     def forced(self) -> Sequence[int]:
-        return self._first.forced()
+        return self._options[0].forced() if len(self._options) == 1 else ()
+
+    @property
+    def finished(self) -> bool:
+        return all(option.finished for option in self._options)

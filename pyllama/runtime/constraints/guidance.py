@@ -23,7 +23,8 @@ _COMPILED_KEPT = 16  # each is many small blocks, and turning more of them over 
 _LONGEST_PIECE = 32  # bytes
 _ENDING_OR_DIGIT = re.compile(rb"[],}0-9]")
 _LONGEST_LOOK = 200  # bytes
-_LIMITS = LLParserLimits(verbose_errors=False)  # which would quote its whole state
+# Hundreds of tools are so many alternatives at once. A verbose error would quote the whole state.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=2_000_000, verbose_errors=False)
 
 _parked = threading.local()
 
@@ -55,6 +56,17 @@ def choices_grammar(choices: Sequence[str]) -> str:
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
 
 
+def lark_grammar(lark: str) -> str:
+    return LLMatcher.grammar_from_lark(lark)
+
+
+@functools.lru_cache(1024)
+def problem_with(lark: str) -> str:
+    """Why llguidance would refuse it, or keep to only a part of it."""
+    _, problems = LLMatcher.validate_grammar_with_warnings(lark_grammar(lark), limits=_LIMITS)
+    return _readable(problems[0]).partition("\n")[0] if problems else ""
+
+
 class Guided(Constraint):
     def __init__(self, matcher: LLMatcher, end_tokens: Collection[int]) -> None:
         self._matcher = matcher
@@ -73,6 +85,9 @@ class Guided(Constraint):
         if token in self._end_tokens:
             return self._matcher.is_accepting()
         return self._matcher.validate_tokens([token]) == 1
+
+    def takes(self, tokens: list[int]) -> bool:
+        return self._matcher.validate_tokens(tokens) == len(tokens)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(min(self._end_tokens) if token in self._end_tokens else token)

@@ -2,8 +2,8 @@
 
 import codecs
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class Frame:
     direct: Sequence[int]
     """What comes before an answer that has no reasoning."""
     blanks: Sequence[int]
+    exits: Mapping[bytes, Sequence[int]] = field(default_factory=dict)
+    """The tokens of those `ends` that are also the start of a call."""
+    has_channels: bool = False
+    """Whether what follows the reasoning starts as that does, so that no token tells them apart."""
 
 
 class Budgeted(Constraint):
@@ -58,22 +62,29 @@ class Budgeted(Constraint):
             self._inner.accept(token)
         if self._pending:
             self._pending.popleft()
-        self._follow(token)
+        for each in self._frame.exits.get(self._follow(token), ()):
+            self._inner.accept(each)
 
     def forced(self) -> Sequence[int]:
         spent = self._reasoning and self._budget is not None and self._budget <= 0
         if spent and not self._pending and _ends_on_a_character(self._tail):
             self._pending.extend([*self._frame.closing, *self._frame.bridge])
-        return list(self._pending)
+        return list(self._pending) or (() if self._reasoning else self._inner.forced())
 
-    def _follow(self, token: int) -> None:
+    @property
+    def finished(self) -> bool:
+        return not (self._reasoning or self._pending) and self._inner.finished
+
+    def _follow(self, token: int) -> bytes:
+        """Gives the tag that it completes, if any."""
         text = self._tail + self._vocab.piece(token, special=True)
         if self._reasoning and self._budget is not None:
             self._budget -= 1
         tags = self._frame.ends if self._reasoning else [self._frame.start]
-        if found := next((tag for tag in tags if tag and tag in text), None):
+        if found := next((tag for tag in tags if tag and tag in text), b""):
             self._reasoning, text = not self._reasoning, text.partition(found)[2]
         self._tail = text[-self._tail_size :]
+        return found
 
 
 class Framed(Budgeted):
@@ -85,11 +96,9 @@ class Framed(Budgeted):
         """Tokens that may come before the answer, as well as its own first ones."""
         self._blanks = 0
         self._answering = False
-        self.answer = bytearray()
-        """What `inner` has accepted. A template's parser may trim it, or add blanks to it."""
         if frame.is_open or not frame.ends:
             self._pending.extend(frame.direct)
-        elif frame.direct:  # the answer has markup of its own, so there is no telling by a token
+        elif frame.has_channels:
             self._pending.extend(frame.direct if budget == 0 else frame.opening)
         elif budget != 0:
             self._leaders = [token for token in frame.opening[:1] if not inner.allows(token)]
@@ -110,15 +119,18 @@ class Framed(Budgeted):
         if self._answering or not (self._reasoning or self._pending or leads):
             self._answering, self._leaders = True, ()
             self._inner.accept(token)
-            self.answer += self._vocab.piece(token, special=True)
             return
         was_reasoning, self._leaders = self._reasoning, ()
         if self._pending:
             self._pending.popleft()
         elif leads and not self._blanks:
             self._pending.extend(self._frame.opening[1:])
-        self._follow(token)
-        if was_reasoning and not self._reasoning:
+        call = self._frame.exits.get(self._follow(token))
+        if call and self._inner.allows(call[0]):
+            self._answering = True
+            for each in call:
+                self._inner.accept(each)
+        elif was_reasoning and not self._reasoning:
             self._pending = self._pending or deque(self._frame.bridge)
             self._blanks = 0 if self._frame.bridge else _MAX_BLANKS + 1
         if self._blanks:
@@ -126,13 +138,7 @@ class Framed(Budgeted):
             self._leaders = self._frame.blanks if self._blanks else ()
 
     def forced(self) -> Sequence[int]:
-        if self._reasoning or self._pending or self._leaders:
-            return super().forced()
-        return self._inner.forced()
-
-    @property
-    def finished(self) -> bool:
-        return not (self._reasoning or self._pending) and self._inner.finished
+        return () if self._leaders and not self._pending else super().forced()
 
 
 def _ends_on_a_character(data: bytes) -> bool:

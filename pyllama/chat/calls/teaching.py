@@ -4,6 +4,10 @@ That writes each call into its message's text. Upstream then derives a grammar a
 result, as it does from any template.
 """
 
+import json
+import os
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -61,6 +65,53 @@ _PREAMBLE = """
   {%- set spelled.after_result = message.role == 'tool' -%}
 {%- endfor -%}
 {%- set messages = spelled.messages %}"""
+
+
+_TURNS = """
+{%- for message in messages -%}
+  {%- if message.role == 'system' and loop.first and SHOWS_SYSTEM -%}
+    {{- SYSTEM_START + message.content + SYSTEM_END -}}
+  {%- elif message.role == 'user' -%}
+    {{- FIRST_START if loop.first else '' if loop.previtem.role == 'system' else USER_START -}}
+    {{- message.content + USER_END -}}
+  {%- elif message.role == 'assistant' -%}
+    {{- REPLY_START + message.content + REPLY_END -}}
+  {%- else -%}
+    {{- raise_exception('it has no place for this message') -}}
+  {%- endif -%}
+{%- endfor -%}
+{{- OPENING if add_generation_prompt else '' -}}"""
+
+
+def as_jinja(around: Callable[[str, bool], list[str]]) -> str:
+    """A built-in template, which is C++.
+
+    `around` takes the initials of some roles and whether a reply is opened, and gives what the template
+    writes before, between and after their texts.
+    """
+
+    def past(text: str, start: str) -> str:
+        return text[len(os.path.commonprefix([text, start])) :]
+
+    (first, user_end), (_, to_reply, reply_end) = around("u", False), around("ua", False)
+    system = around("su", False)
+    blanks = {
+        "SHOWS_SYSTEM": len(system) == 3,
+        "SYSTEM_START": system[0],
+        "SYSTEM_END": system[1],
+        "FIRST_START": first,
+        "USER_START": past(around("uau", False)[2], reply_end),
+        "USER_END": user_end,
+        "REPLY_START": past(to_reply, user_end),
+        "REPLY_END": reply_end,
+        "OPENING": past(around("u", True)[1], user_end),
+    }
+    # Cut up, or by its markers upstream would take it for a newer template of the same family.
+    spelled = {
+        blank: json.dumps(text, ensure_ascii=False).replace("|", '" + "|')
+        for blank, text in blanks.items()
+    }
+    return re.sub("|".join(blanks), lambda blank: f"({spelled[blank[0]]})", _TURNS)
 
 
 def syntax_for(source: str) -> CallSyntax:
