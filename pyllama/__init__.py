@@ -1,7 +1,7 @@
 """llama.cpp inside a Python program.
 
 The public API is the names in `__all__`, and the modules `backends`, `capi`, `compat`, `samplers`
-and `sources`. `ray` and `server` are public too, and need their extras. Other modules are private.
+and `sources`. `mcp`, `ray` and `server` are public too, and need their extras. The rest is private.
 """
 
 import lazy_loader

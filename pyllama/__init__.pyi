@@ -49,6 +49,7 @@ from .llm.keywords import ChatOptions as ChatOptions
 from .llm.keywords import CompleteOptions as CompleteOptions
 from .llm.keywords import GenerationOptions as GenerationOptions
 from .llm.llm import LLM as LLM
+from .llm.pool import LLMPool as LLMPool
 from .llm.results import Chunk as Chunk
 from .llm.results import Logprob as Logprob
 from .llm.results import Reply as Reply

@@ -58,6 +58,8 @@ class _Commands(click.Group):
         tokenize.tokenize,
         inspect.inspect,
         files.pull,
+        files.list_,
+        files.remove,
         files.convert,
         files.quantize,
         bench.bench,

@@ -35,6 +35,7 @@ def converse(session: Session) -> None:
         enable_suspend=True,
         output=create_output(always_prefer_tty=True),  # stdout may be going to a file
     )
+    session.ask = _ask
     terminal.aside("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands.")
     while not session.is_over:
         try:
@@ -44,6 +45,13 @@ def converse(session: Session) -> None:
             continue
         except EOFError:
             return
+
+
+def _ask(question: str) -> str:
+    try:
+        return PromptSession[str](question, output=create_output(always_prefer_tty=True)).prompt()
+    except EOFError:
+        return ""
 
 
 def _take(session: Session, line: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import textwrap
 from collections.abc import Callable
@@ -29,11 +30,21 @@ class Session:
     ) -> None:
         self.is_over = False
         self._llm, self._system, self._options, self._as_json = llm, system, options, as_json
+        self.ask: Callable[[str], str] = lambda question: ""
+        """Gives the user's answer."""
+        self._trusted: set[str] = set()
         self._start_anew()
 
     def follow(self, script: BinaryIO) -> None:
-        for line in text_files.lines(script, "utf-8"):
-            self.take(line.text)
+        lines = (line.text for line in text_files.lines(script, "utf-8"))
+
+        def ask(question: str) -> str:
+            terminal.note(question)
+            return next(lines, "")
+
+        self.ask = ask
+        for line in lines:
+            self.take(line)
             if self.is_over:
                 return
 
@@ -50,7 +61,9 @@ class Session:
 
     def load(self, file: str) -> None:
         version = Version.of(path := checks.path("the file", file))
-        self._talk = self._llm.load_conversation(path, overflow="drop_oldest", **self._options)
+        self._talk = self._llm.load_conversation(
+            path, overflow="drop_oldest", approve=self._approve, **self._options
+        )
         self._versions, self._attached = {version} if version else set(), []
         messages = self._talk.messages
         terminal.aside(f"Loaded {len(messages)} messages from {file}.")
@@ -70,6 +83,15 @@ class Session:
             terminal.aside(
                 f"To fit --n-ctx, the model no longer sees the oldest {dropped} messages."
             )
+
+    def _approve(self, call: pl.ToolCall) -> bool:
+        """All of it is shown, in ASCII, so that nothing in it can hide the rest."""
+        terminal.note(f"{call.name} {json.dumps(call.arguments)}")
+        if call.name in self._trusted:
+            return True
+        answer = self.ask("Run it? [y]es, [n]o or [a]lways: ").strip().lower()
+        self._trusted |= {call.name} if answer in ("a", "always") else set()
+        return answer in ("y", "yes", "a", "always")
 
     def save(self, file: str) -> None:
         if (found := Version.of(checks.path("the file", file))) and found not in self._versions:
@@ -98,7 +120,9 @@ class Session:
         terminal.aside("This is a new conversation.")
 
     def _start_anew(self) -> None:
-        self._talk = self._llm.conversation(self._system, overflow="drop_oldest", **self._options)
+        self._talk = self._llm.conversation(
+            self._system, overflow="drop_oldest", approve=self._approve, **self._options
+        )
         self._versions, self._attached = set(), []
 
     def help(self) -> None:

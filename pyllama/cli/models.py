@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,17 +23,28 @@ def source_or_default(source: str | None) -> str:
 
 
 @contextmanager
-def open_llm(
-    source: str | None,
-    *,
-    loras: Iterable[tuple[str, float]] = (),
-    control_vectors: Iterable[tuple[str, float]] = (),
-    **settings: Any,
-) -> Iterator[pl.LLM]:
+def open_llm(source: str | None, **settings: Any) -> Iterator[pl.LLM]:
+    adapt = _adapting(settings)
     with pl.LLM(source_or_default(source), progress=terminal.shows_progress(), **settings) as llm:
-        llm.adapters = {
-            kind(llm.model, path): scale
-            for kind, files in [(pl.Adapter, loras), (pl.ControlVector, control_vectors)]
-            for path, scale in files
-        }
+        adapt(llm)
         yield llm
+
+
+def open_pool(sources: Mapping[str, str], **settings: Any) -> pl.LLMPool:
+    adapt = _adapting(settings)
+    return pl.LLMPool(sources, on_load=adapt, progress=terminal.shows_progress(), **settings)
+
+
+def _adapting(settings: dict[str, Any]) -> Callable[[pl.LLM], None]:
+    """It takes the adapters' files out of the settings."""
+    files = [
+        (pl.Adapter, settings.pop("loras", ())),
+        (pl.ControlVector, settings.pop("control_vectors", ())),
+    ]
+
+    def adapt(llm: pl.LLM) -> None:
+        llm.adapters = {
+            kind(llm.model, path): scale for kind, each in files for path, scale in each
+        }
+
+    return adapt

@@ -76,6 +76,7 @@ llm_options = flags.bundle(
     flags.one("--template", "FILE|NAME", "A chat template, in place of the model's own."),
     flags.one("--projector", "SOURCE", "For images and audio."),
     flags.one("--draft", "SOURCE|none", "A smaller model that guesses ahead.", type=_draft),
+    flags.one("--cache-dir", "FOLDER", "Keep what was read there, for later runs."),
     flags.many("--lora loras", "FILE[:SCALE]", "A LoRA adapter.", type=_scaled_file),
     flags.many(
         "--control-vector control_vectors", "FILE[:SCALE]", "A control vector.", type=_scaled_file

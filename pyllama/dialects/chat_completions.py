@@ -1,18 +1,13 @@
 """OpenAI's chat completions."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from pyllama.chat.messages import copied, decoded
 from pyllama.chat.parsing import ToolCallDelta
-from pyllama.dialects.dialect import LEAST_LOGPROB, Choices
+from pyllama.dialects.chat import Ask
+from pyllama.dialects.dialect import LEAST_LOGPROB, Caller, Choices
 from pyllama.dialects.fields import ChatRequest, Json
-from pyllama.dialects.keywords import chat_options, seed_of
-from pyllama.llm.llm import LLM
 from pyllama.llm.results import Chunk, Logprob, Reply
 from pyllama.llm.stream import Stream
-
-MAX_MEDIA_BYTES = 2**29
 
 
 class ChatCompletions(Choices):
@@ -21,20 +16,13 @@ class ChatCompletions(Choices):
     id_prefix = "chatcmpl"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, request: ChatRequest, llm: LLM, name: str) -> None:
-        super().__init__(request, llm, name)
-        self._request, self._options = request, chat_options(request)
-        self._messages: list[Any] = [
-            _sent_back(m) if m["role"] == "assistant" else m for m in request.messages
-        ]
-        lists = (m["content"] for m in self._messages if isinstance(m.get("content"), list))
-        self.has_media = any(part.get("type") != "text" for parts in lists for part in parts)
+    def __init__(self, request: ChatRequest, caller: Caller) -> None:
+        super().__init__(request, caller)
+        self._ask = Ask(request, caller)
+        self.has_media = self._ask.has_media
 
     def start(self, index: int) -> Stream[Any]:
-        said = (
-            decoded(copied(self._messages), MAX_MEDIA_BYTES) if self.has_media else self._messages
-        )
-        return self.llm.stream_chat(said, seed=seed_of(self._request, index), **self._options)
+        return self._ask.start(index)
 
     def _whole(self, index: int, reply: Reply[Any]) -> Json:
         message: Json = {**reply.message, "refusal": None}
@@ -79,20 +67,6 @@ class ChatCompletions(Choices):
         data = self.llm.model.vocab.piece(token, special=True)
         text = data.decode(errors="backslashreplace")
         return {"token": text, "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(data)}
-
-
-def _sent_back(reply: Mapping[str, Any]) -> Json:
-    """OpenAI's replies may hold a refusal in place of content, or nothing at all."""
-    message = {key: value for key, value in reply.items() if key != "refusal"}
-    content = reply.get("content") or reply.get("refusal")
-    if isinstance(content, list):
-        message["content"] = [
-            {"type": "text", "text": part.get("refusal")} if part.get("type") == "refusal" else part
-            for part in content
-        ]
-    elif content or not reply.get("tool_calls"):
-        message["content"] = content or ""
-    return message
 
 
 def _call_delta(call: ToolCallDelta) -> Json:

@@ -3,12 +3,13 @@
 import codecs
 from typing import Any, NamedTuple, cast
 
-from pyllama.core.text.vocab import Vocab
-from pyllama.dialects.dialect import LEAST_LOGPROB, Choices, OffLoop
+from pyllama._base import checks
+from pyllama.core.text.vocab import Vocab, gap_markers
+from pyllama.dialects.dialect import LEAST_LOGPROB, Caller, Choices, OffLoop
 from pyllama.dialects.errors import invalid, unsupported
 from pyllama.dialects.fields import MAX_CHOICES, CompletionRequest, Json
 from pyllama.dialects.keywords import generation_options, seed_of
-from pyllama.llm.llm import LLM
+from pyllama.llm.keywords import CacheOptions
 from pyllama.llm.prepare import require_room
 from pyllama.llm.results import Chunk, Logprob, Reply
 from pyllama.llm.stream import Stream
@@ -30,14 +31,21 @@ class Completions(Choices):
     id_prefix = "cmpl"
     objects = ("text_completion", "text_completion")
 
-    def __init__(self, request: CompletionRequest, llm: LLM, name: str) -> None:
-        if request.suffix:
-            raise unsupported("suffix", "put the model's own markers in a prompt of token ids")
+    def __init__(self, request: CompletionRequest, caller: Caller) -> None:
+        # Some clients always send an empty one, whatever the model.
+        fills_a_gap = request.suffix or (
+            request.suffix == "" and gap_markers(caller.llm.model.vocab)
+        )
+        if request.suffix and request.echo:
+            raise invalid("echo", "cannot be used with suffix")
         if request.best_of not in (1, request.n):
             raise unsupported("best_of", "ask for n choices with logprobs, and pick one")
         self._request, self._prompts = request, _prompts(request)
-        self._options: Json = generation_options(request) | {"logprobs": request.logprobs}
-        super().__init__(request, llm, name, len(self._prompts))
+        self._options: Json = generation_options(request, caller.tenant) | {
+            "logprobs": request.logprobs,
+            "suffix": request.suffix if fills_a_gap and not request.echo else None,
+        }
+        super().__init__(request, caller, len(self._prompts))
 
     async def look_ahead(self, off_loop: OffLoop) -> None:
         leads = [await self._lead(prompt, off_loop) for prompt in self._prompts]
@@ -58,7 +66,8 @@ class Completions(Choices):
         text = prompt if isinstance(prompt, str) else await off_loop(lambda: vocab.decode(tokens))
         if not request.echo or request.logprobs is None:
             return _Lead(len(text), text if request.echo else "")
-        scored = await llm.alogprobs(tokens, top=request.logprobs, cache=request.cache)
+        caching = checks.part(self._options, CacheOptions)
+        scored = await llm.alogprobs(tokens, top=request.logprobs, **caching)
         return _Lead(
             len(text), text, await off_loop(lambda: _echoed(vocab, text, tokens[0], scored))
         )

@@ -4,9 +4,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pyllama.dialects.fields import GenerationRequest, Json
+from pyllama.dialects.store import Store
 from pyllama.llm.llm import LLM
 from pyllama.llm.results import Chunk, Reply
 from pyllama.llm.stream import Stream
@@ -18,6 +19,16 @@ LEAST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI gives
 
 class OffLoop(Protocol):
     def __call__(self, function: Callable[[], T], /) -> Awaitable[T]: ...
+
+
+class Caller(NamedTuple):
+    """What a front knows of a request beside its fields."""
+
+    llm: LLM
+    model_name: str
+    tenant: str
+    """Who sent it, where several must be kept apart."""
+    store: Store
 
 
 class Dialect(ABC):
@@ -41,10 +52,14 @@ class Dialect(ABC):
     def first_events(self) -> list[Json]: ...
 
     @abstractmethod
-    def event(self, index: int, news: Chunk | Reply[Any]) -> Json: ...
+    def events(self, index: int, news: Chunk | Reply[Any]) -> list[Json]: ...
 
     @abstractmethod
     def last_events(self, replies: list[Reply[Any]]) -> list[Json]: ...
+
+    def failure_events(self, error: Json) -> list[Json]:
+        """For an error's body that comes after the status."""
+        return [error]
 
 
 class Choices(Dialect):
@@ -54,29 +69,34 @@ class Choices(Dialect):
     objects: tuple[str, str]
     """What a document and an event call themselves."""
 
-    def __init__(self, request: GenerationRequest, llm: LLM, name: str, prompts: int = 1) -> None:
-        super().__init__(llm, prompts * request.n, is_streamed=request.stream)
+    def __init__(self, request: GenerationRequest, caller: Caller, prompts: int = 1) -> None:
+        super().__init__(caller.llm, prompts * request.n, is_streamed=request.stream)
         self._n = request.n
         self._has_usage_event = request.stream and request.stream_options.include_usage
         self._envelope: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.objects[request.stream],
             "created": int(time.time()),
-            "model": name,
+            "model": caller.model_name,
             **({"usage": None} if self._has_usage_event else {}),
         }
 
     def document(self, replies: list[Reply[Any]]) -> Json:
-        choices = [self._whole(index, reply) for index, reply in enumerate(replies)]
+        choices = [
+            self._whole(index, reply) | confidence_of(reply) for index, reply in enumerate(replies)
+        ]
         return {**self._envelope, "choices": choices, "usage": self._usage(replies)}
 
     def first_events(self) -> list[Json]:
         openings = filter(None, map(self._opening, range(self.count)))
         return [{**self._envelope, "choices": [choice]} for choice in openings]
 
-    def event(self, index: int, news: Chunk | Reply[Any]) -> Json:
-        choice = self._more(index, news) if isinstance(news, Chunk) else self._closing(index, news)
-        return {**self._envelope, "choices": [choice]}
+    def events(self, index: int, news: Chunk | Reply[Any]) -> list[Json]:
+        if isinstance(news, Chunk):
+            choice = self._more(index, news)
+        else:
+            choice = self._closing(index, news) | confidence_of(news)
+        return [{**self._envelope, "choices": [choice]}]
 
     def last_events(self, replies: list[Reply[Any]]) -> list[Json]:
         usage = {**self._envelope, "choices": [], "usage": self._usage(replies)}
@@ -105,3 +125,7 @@ class Choices(Dialect):
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
         }
+
+
+def confidence_of(reply: Reply[Any]) -> Json:
+    return {} if reply.confidence is None else {"confidence": reply.confidence}

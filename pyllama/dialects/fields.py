@@ -1,5 +1,6 @@
 """What each request may hold. These lists are all that a client can pass on to the library."""
 
+import difflib
 import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
@@ -40,6 +41,9 @@ _AS_OTHER_SERVERS_READ: dict[str, Callable[[Any], Any]] = {
 }
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
 class Fields(BaseModel):
     """A null is the same as a field that is left out."""
 
@@ -49,6 +53,8 @@ class Fields(BaseModel):
     """Fields of OpenAI's that have no bearing on the answer."""
     refused: ClassVar[dict[str, str]] = {}
     """Those that have, each with what to do instead."""
+    is_open: ClassVar[bool] = False
+    """Whether the protocol gains fields so often that all but slips of the pen are ignored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -63,6 +69,9 @@ class Fields(BaseModel):
         for name in given.keys() - known:
             if name in cls.refused:
                 raise unsupported(name, cls.refused[name])
+            if cls.is_open and not difflib.get_close_matches(name[:100], known, 1, 0.9):
+                del given[name]
+                continue
             try:
                 checks.reject_unknown([name[:100]], sorted(known))
             except TypeError as error:
@@ -73,6 +82,10 @@ class Fields(BaseModel):
 @functools.cache
 def _names(kind: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in kind.model_fields.items())
+
+
+class OpenFields(Fields):
+    is_open = True
 
 
 class ModelRequest(Fields):
@@ -90,9 +103,10 @@ def _from_the_table(names: str) -> type[Fields]:
 
 
 _Extensions: Any = _from_the_table(
-    """ignore_eos cache regex grammar top_k min_p typical_p top_n_sigma xtc_probability xtc_threshold
-    dynatemp_range dynatemp_exponent repeat_penalty penalty_last_n dry_multiplier dry_base
-    dry_allowed_length dry_penalty_last_n mirostat_tau mirostat_eta adaptive_target adaptive_decay"""
+    """ignore_eos cache priority timeout confidence regex grammar top_k min_p typical_p top_n_sigma
+    xtc_probability xtc_threshold dynatemp_range dynatemp_exponent repeat_penalty penalty_last_n
+    dry_multiplier dry_base dry_allowed_length dry_penalty_last_n
+    mirostat_tau mirostat_eta adaptive_target adaptive_decay"""
 )
 
 
@@ -105,6 +119,7 @@ class PassedOn(_Extensions):  # type: ignore[misc]
     top_p: float | None = Field(None, ge=0, le=1)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
+    cache_salt: str | None = None
 
 
 class StreamOptions(Fields):
@@ -143,9 +158,8 @@ class Message(TypedDict):
 
 
 class Function(Fields):
-    ignored = ("strict",)
-
     name: str
+    strict: bool = False
     description: str | None = None
     parameters: Json | None = None
 
@@ -192,9 +206,7 @@ class ChatRequest(GenerationRequest):
     tools: List[ToolDefinition] = []
     tool_choice: Literal["auto", "none", "required"] | ToolDefinition | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     modalities: List[Literal["text"]] = ["text"]
     verbosity: Literal["medium"] = "medium"
     # The rest are not OpenAI's.
@@ -209,7 +221,7 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     best_of: int = 1
-    suffix: str = ""
+    suffix: str | None = None
 
 
 class EmbeddingRequest(ModelRequest):

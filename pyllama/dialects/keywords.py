@@ -17,10 +17,12 @@ _BIAS = checks.Number(-100, 100)
 _THINKING = {"none": False, "minimal": 128, "low": 1024, "medium": 8192}  # the rest have no limit
 
 
-def generation_options(request: GenerationRequest) -> Json:
+def generation_options(request: GenerationRequest, tenant: str) -> Json:
     given = request.model_fields_set & PassedOn.model_fields.keys()
     # No reply shows a value or a call's error, and a stranger's schema can make each check slow.
     options: Json = {"validate": False} | {name: getattr(request, name) for name in given}
+    if tenant or request.cache_salt is not None:
+        options["cache_salt"] = f"{tenant}:{request.cache_salt or ''}"
     if request.logit_bias:
         options["logit_bias"] = {
             _token(key): _BIAS(f"logit_bias[{key}]", bias)
@@ -36,8 +38,10 @@ def seed_of(request: GenerationRequest, choice: int) -> int | None:
     return None if request.seed is None else (request.seed + choice) % 2**64
 
 
-def chat_options(request: ChatRequest) -> Json:
-    options = generation_options(request) | _tool_options(request) | _template_options(request)
+def chat_options(request: ChatRequest, tenant: str) -> Json:
+    options = (
+        generation_options(request, tenant) | _tool_options(request) | _template_options(request)
+    )
     if request.max_completion_tokens is not None:
         options["max_tokens"] = request.max_completion_tokens
     if request.logprobs:
@@ -46,8 +50,7 @@ def chat_options(request: ChatRequest) -> Json:
         raise invalid("top_logprobs", "needs logprobs to be true")
     if "schema" in options and options.get("tool_choice") == "required":
         del options["schema"]  # it binds the text, and the answer will be a call
-    elif "schema" in options and options.get("tool_choice") == "auto":
-        raise invalid("response_format", "goes with tools only if tool_choice is not 'auto'")
+        options.pop("confidence", None)
     return options
 
 

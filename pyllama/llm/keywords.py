@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypedDict
 from pyllama._base import checks
 from pyllama._base.checks import Choice, Integer, Number, boolean
 from pyllama.chat.templates import TemplateLike, source_of
-from pyllama.chat.tools import ToolLike, tool_list
+from pyllama.chat.tools import Tool, ToolLike, tool_list
 from pyllama.core.model.adapters import Adapters, scaled
 from pyllama.core.sampling import stages
 from pyllama.core.sampling.picker import Function
@@ -247,7 +247,7 @@ class GenerationOptions(SamplingOptions, CacheOptions, total=False):
 class RenderOptions(TypedDict, total=False):
     """What shapes a chat's prompt."""
 
-    tools: Annotated[Sequence[ToolLike] | None, tool_list]
+    tools: Annotated[Sequence[ToolLike | Tool] | None, tool_list]
     """Up to 512 functions, pydantic models, dataclasses or OpenAI tool dicts.
 
     The model is shown their docstrings and annotations, without the keywords that `functools.partial`

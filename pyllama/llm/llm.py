@@ -31,17 +31,18 @@ from pyllama.core.native.handle import Closeable
 from pyllama.core.sampling import norms
 from pyllama.core.sampling.norms import Norm
 from pyllama.errors import InvalidArgumentError, StateError
-from pyllama.llm import caching, prepare, setup
+from pyllama.llm import prepare
 from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
 from pyllama.llm.conversations.history import History
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
+from pyllama.llm.loading import caching, setup
+from pyllama.llm.loading.projectors import ProjectorSource
+from pyllama.llm.loading.setup import DefaultAdapters, Draft
 from pyllama.llm.many import run_many
 from pyllama.llm.options import Options
-from pyllama.llm.projectors import ProjectorSource
 from pyllama.llm.results import Logprob, Reply, Score, Value
 from pyllama.llm.runner import Runner
-from pyllama.llm.setup import DefaultAdapters, Draft
 from pyllama.llm.status import Status, StatusStream, status_of
 from pyllama.llm.stream import Stream
 from pyllama.runtime.jobs import Scoring

@@ -17,9 +17,9 @@ from pyllama.core.context.state import StateData
 from pyllama.core.media.media import Media
 from pyllama.core.model.adapters import blend
 from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.options import Options
 from pyllama.llm.prepare import require_room
-from pyllama.llm.projectors import ProjectorSource
 from pyllama.llm.stream import Stream
 from pyllama.llm.transcript import Reader, Transcript
 from pyllama.runtime.generation import Generation

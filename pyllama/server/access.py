@@ -1,4 +1,4 @@
-"""Who may ask: the key, and which web pages."""
+"""Who may ask: the keys, and which web pages."""
 
 import functools
 import hashlib
@@ -8,8 +8,8 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import Annotated
 
-from fastapi import Depends
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import Depends, Request
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,13 +23,18 @@ _HOST = re.compile(rf"({_NAME})(?::\d+)?", re.ASCII)
 _ORIGIN = re.compile(rf"[a-z][a-z\d+.-]*://{_HOST.pattern}", re.ASCII)
 _DEFAULT_PORT = re.compile(r"^(http://.*):80$|^(https://.*):443$")
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+_Header = Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))]
+_TENANT = "pyllama.tenant"
 
 
-def checked_key(key: str) -> str:
+def checked_keys(keys: str | Iterable[str]) -> list[str]:
     """A key that was read from a file may end with a line break."""
-    if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key.strip()):
+    given = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+    if not given or not all(
+        isinstance(k, str) and re.fullmatch(r"[!-~]+", k.strip()) for k in given
+    ):
         raise InvalidArgumentError("the API key must be ASCII, with no spaces, and not empty")
-    return key.strip()
+    return list(dict.fromkeys(key.strip() for key in given))
 
 
 def checked_origins(origins: str | Iterable[str]) -> list[str]:
@@ -49,17 +54,29 @@ def checked_hosts(hosts: str | Iterable[str]) -> list[str]:
     return spelled
 
 
-def key_check(key: str) -> Callable[[_Bearer], Awaitable[None]]:
-    expected = _digest(key)
+def tenants(keys: Collection[str]) -> list[str]:
+    """One for each key, if there are several."""
+    return [_digest(key).hex() for key in keys] if len(keys) > 1 else [""]
 
-    async def require_key(bearer: _Bearer) -> None:
-        if not hmac.compare_digest(_digest(bearer.credentials if bearer else ""), expected):
+
+def tenant_of(request: Request) -> str:
+    return str(request.scope.get(_TENANT, ""))
+
+
+def key_check(keys: Collection[str]) -> Callable[[Request, _Bearer, _Header], Awaitable[None]]:
+    known = list(zip(map(_digest, keys), tenants(keys), strict=True))
+
+    async def require_key(request: Request, bearer: _Bearer, header: _Header) -> None:
+        sent = [_digest(bearer.credentials if bearer else ""), _digest(header or "")]
+        found = [who for each in sent for digest, who in known if hmac.compare_digest(each, digest)]
+        if not found:
             raise Refusal(
                 401,
-                "the API key is missing or wrong: send it as 'Authorization: Bearer KEY'",
+                "the API key is missing or wrong: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
                 code="invalid_api_key",
                 headers={"WWW-Authenticate": "Bearer"},
             )
+        request.scope[_TENANT] = found[0]
 
     return require_key
 
@@ -80,7 +97,7 @@ class OwnOriginOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and (objection := self._objection(scope)):
-            app = response_for(Refusal(403, objection, code="origin_not_allowed"))
+            app = response_for(Refusal(403, objection, code="origin_not_allowed"), scope)
         await app(scope, receive, send)
 
     def _objection(self, scope: Scope) -> str | None:

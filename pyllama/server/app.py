@@ -19,10 +19,11 @@ from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.errors import InvalidArgumentError
 from pyllama.llm.llm import LLM
+from pyllama.llm.pool import LLMPool
 from pyllama.server import access
-from pyllama.server.metrics import Measured, Metrics
+from pyllama.server.metrics import Measured
 from pyllama.server.queues import Queue
-from pyllama.server.refusals import response_for
+from pyllama.server.refusals import response_for, wire_of
 from pyllama.server.routes import POSTS, Lookups, endpoint
 from pyllama.server.service import Served, Service
 from pyllama.server.turnstile import Turnstile
@@ -31,14 +32,14 @@ _COMPONENT = "#/components/schemas/{model}"
 
 
 def create_app(
-    llm: LLM | None = None,
+    llm: LLM | LLMPool | None = None,
     *,
     embedder: Embedder | None = None,
     reranker: Reranker | None = None,
     llm_name: str | None = None,
     embedder_name: str | None = None,
     reranker_name: str | None = None,
-    api_key: str | None = None,
+    api_key: str | Iterable[str] | None = None,
     allow_origins: str | Iterable[str] = (),
     allow_hosts: str | Iterable[str] = (),
     max_queue: int = 64,
@@ -52,10 +53,11 @@ def create_app(
 
     Args:
         llm: With `embedder` and `reranker`, what to serve: at least one. Unless its `projector` was
-            named or None, an `LLM` looks for its own when the first image comes.
+            named or None, an `LLM` looks for its own when the first image comes. A pool's models are
+            served by their names.
         llm_name: With `embedder_name` and `reranker_name`, what clients are told: the file's name.
         api_key: With the rest, as the flags of `pyllama serve`. Your application's own dependencies and
-            CORS settings do not replace them.
+            CORS settings do not replace them. Each of several keys has its own cache and responses.
 
     Raises:
         InvalidArgumentError: There is nothing to serve, or the embedder does not pool.
@@ -73,7 +75,7 @@ def create_app(
     max_body_bytes = checks.integer("max_body_bytes", max_body_bytes, 1, sys.maxsize)
     truncate = checks.boolean("truncate", truncate)
     origins, hosts = access.checked_origins(allow_origins), access.checked_hosts(allow_hosts)
-    key = None if api_key is None else access.checked_key(api_key)
+    keys = [] if api_key is None else access.checked_keys(api_key)
     models = [
         *_served("llm", LLM, llm, llm_name, max_queue),
         *_served("embedder", Embedder, embedder, embedder_name, max_queue),
@@ -83,7 +85,7 @@ def create_app(
         raise InvalidArgumentError("there is nothing to serve: pass llm, embedder or reranker")
     if embedder is not None and embedder.pooling == "none":
         raise InvalidArgumentError("the embedder must pool, since a text gets one vector")
-    service = Service(models, Metrics(llm), max_body_bytes, max_queue, truncate=truncate)
+    service = Service(models, access.tenants(keys), max_body_bytes, max_queue, truncate=truncate)
 
     app = _App(
         title="pyllama",
@@ -94,13 +96,13 @@ def create_app(
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
         exception_handlers={Refusal: _refuse, HTTPException: _refuse},
     )
-    _add_routes(app, service, key)
+    _add_routes(app, service, keys)
     # The last to be added is the first to see a request.
     if origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
@@ -112,37 +114,47 @@ def create_app(
 
 def _served(
     role: str, kind: type[Any], task: Any, name: str | None, max_queue: int
-) -> list[Served[Any]]:
+) -> list[Served]:
     if task is None:
         return []
+    if kind is LLM and isinstance(task, LLMPool):
+        if name is not None:
+            raise InvalidArgumentError(
+                "llm_name cannot be used with a pool, which has its own names"
+            )
+        queue = Queue(task.parallel + max_queue)
+        return [Served(each, task, queue) for each in task.names]
     checks.instance(role, task, kind, f"a pyllama.{kind.__name__}")
     name = checks.text(f"{role}_name", task.model.path.stem if name is None else name)
     return [Served(name, task, Queue(getattr(task, "parallel", 1) + max_queue))]
 
 
-def _add_routes(app: FastAPI, service: Service, key: str | None) -> None:
-    keyed = [] if key is None else [Depends(access.key_check(key))]
+def _add_routes(app: FastAPI, service: Service, keys: list[str]) -> None:
+    keyed = [Depends(access.key_check(keys))] if keys else []
     lookups = Lookups(service)
     app.get("/health")(lookups.health)
     for path, post in POSTS.items():
         schema = {"$ref": _COMPONENT.format(model=post.body.__name__)}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         streams: Json = {"text/event-stream": {}} if "stream" in post.body.model_fields else {}
+        failure = {"model": wire_of(path).error_model}
         app.post(
             path,
             name=(post.translator or post.handler).__name__,
             description=(post.translator or post.handler).__doc__,
             dependencies=keyed,
-            responses={200: {"content": streams}},
+            responses={200: {"content": streams}, "4XX": failure, "5XX": failure},
             openapi_extra={"requestBody": body},
         )(endpoint(service, post))
     app.get("/v1/models", dependencies=keyed)(lookups.models)
     app.get("/v1/models/{name:path}", dependencies=keyed)(lookups.model)
+    app.get("/v1/responses/{name}", dependencies=keyed)(lookups.response)
+    app.delete("/v1/responses/{name}", dependencies=keyed)(lookups.forget)
     app.get("/metrics", dependencies=keyed, response_class=PlainTextResponse)(lookups.metrics)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return response_for(error)
+    return response_for(error, request.scope)
 
 
 class _App(FastAPI):

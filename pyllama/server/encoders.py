@@ -15,7 +15,7 @@ from pyllama.server.service import Visit
 
 async def embed(visit: Visit[Embedder], request: EmbeddingRequest) -> bytes:
     """Turn texts into vectors of unit length."""
-    embedder, service, kind = visit.model.task, visit.service, request.input_type
+    embedder, service, kind = visit.task, visit.service, request.input_type
     texts = encoders.texts_to_embed(request, embedder.dimensions)
     truncate = service.truncates(request.truncate)
     rows = await embedder.aembed(texts, prompt=kind, truncate=truncate)
@@ -23,25 +23,21 @@ async def embed(visit: Visit[Embedder], request: EmbeddingRequest) -> bytes:
     def document() -> bytes:
         tokens = embedder.count_tokens(texts, prompt=kind, truncate=truncate)
         service.metrics.tokens.labels("embedding").inc(tokens)
-        return to_json(
-            encoders.embeddings(request, rows, visit.model.name, tokens), inf_nan_mode="null"
-        )
+        return to_json(encoders.embeddings(request, rows, visit.name, tokens), inf_nan_mode="null")
 
     return await service.off_loop(document)
 
 
 async def rerank(visit: Visit[Reranker], request: RerankRequest) -> bytes:
     """Order documents by how well they answer a query. A score is the model's logit."""
-    reranker, service, texts = visit.model.task, visit.service, encoders.texts_to_rank(request)
+    reranker, service, texts = visit.task, visit.service, encoders.texts_to_rank(request)
     truncate = service.truncates(request.truncate)
     ranked = await reranker.arank(request.query, texts, top=request.top_n, truncate=truncate)
 
     def document() -> bytes:
         tokens = reranker.count_tokens(request.query, texts, truncate=truncate)
         service.metrics.tokens.labels("rerank").inc(tokens)
-        return to_json(
-            encoders.ranking(request, ranked, visit.model.name, tokens), inf_nan_mode="null"
-        )
+        return to_json(encoders.ranking(request, ranked, visit.name, tokens), inf_nan_mode="null")
 
     return await service.off_loop(document)
 
@@ -49,5 +45,5 @@ async def rerank(visit: Visit[Reranker], request: RerankRequest) -> bytes:
 async def with_vocabulary(
     answer: Callable[[Any, Vocab], Json], visit: Visit[Any], request: ModelRequest
 ) -> bytes:
-    vocab = (visit.service.named(request.model) or visit.model).task.model.vocab
+    vocab = visit.task.model.vocab
     return await visit.service.off_loop(lambda: to_json(answer(request, vocab)))

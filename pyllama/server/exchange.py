@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import math
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -11,9 +10,10 @@ from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from pyllama.dialects.errors import Refusal, refusal_for
+from pyllama.dialects.fields import Json
 from pyllama.server import bodies
 from pyllama.server.queues import Share
-from pyllama.server.refusals import response_for
+from pyllama.server.refusals import response_for, wire_of
 
 Events = AsyncGenerator[bytes, None]
 Answer = bytes | Events
@@ -28,18 +28,15 @@ _EVENTS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds them back
 ]
-# In ASCII, since some clients also end a line at U+2028.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-def event(data: object) -> bytes:
-    return f"data: {_encode(data)}\n\n".encode()
 
 
 class Exchange(Response):
     def __init__(self, answer: Callable[["Exchange"], Awaitable[Answer]], places: Share) -> None:
         super().__init__()
         self.is_streamed = False
+        self.failure_events: Callable[[Json], list[Json]] = _as_it_is
+        self.held = contextlib.AsyncExitStack()
+        """What the answer needs until its last byte."""
         self._answer = answer
         self._places = places
         self._has_begun = False
@@ -48,7 +45,7 @@ class Exchange(Response):
         self._last_word = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        self._scope, self._send, self.wire = scope, send, wire_of(scope["path"])
         work = asyncio.create_task(self._respond())
         gone = asyncio.create_task(_disconnection(receive))
         pinging = asyncio.create_task(self._ping())
@@ -82,25 +79,25 @@ class Exchange(Response):
 
     async def _respond(self) -> None:
         try:
-            if isinstance(answer := await self._answer(self), bytes):
-                await self._begin(200, [*_JSON, (b"content-length", b"%d" % len(answer))])
-                return await self._end(answer)
-            async with contextlib.aclosing(answer):
-                async for data in answer:
+            async with self.held:
+                if isinstance(answer := await self._answer(self), bytes):
+                    await self._begin(200, [*_JSON, (b"content-length", b"%d" % len(answer))])
+                    return await self._end(answer)
+                async for data in await self.held.enter_async_context(contextlib.aclosing(answer)):
                     # The status waits for the first event, so that an early failure can still set it.
                     await self._begin(200, _EVENTS)
                     await self._more(data)
-            return await self._end(b"data: [DONE]\n\n")
+            return await self._end(self.wire.end)
         except Exception as error:
             return await self._fail(refusal_for(error))
 
     async def _fail(self, refusal: Refusal) -> None:
-        response = response_for(refusal)
+        response = response_for(refusal, self._scope)
         if not self._has_begun:
             await self._begin(response.status_code, response.raw_headers)
             await self._end(bytes(response.body))
         elif self.is_streamed:
-            await self._end(event(refusal.body))
+            await self._end(self.wire.events(self.failure_events(self.wire.error(refusal))))
         else:  # left unfinished, so that no client takes its status for success
             await self._more(bytes(response.body))
 
@@ -124,6 +121,10 @@ class Exchange(Response):
         self._blocked_since = time.monotonic()
         await self._send(message)
         self._blocked_since, self._last_word = math.inf, time.monotonic()
+
+
+def _as_it_is(error: Json) -> list[Json]:
+    return [{"type": "error", **error}]
 
 
 async def _disconnection(receive: Receive) -> None:

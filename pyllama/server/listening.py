@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 from fastapi import FastAPI
+from pydantic_core import to_json
 
 from pyllama.dialects.errors import Refusal
 from pyllama.errors import InvalidArgumentError
-from pyllama.server.refusals import response_for
 
 _BACKLOG = 2048
 _LAST_WORDS = 2.0  # seconds for clients to read that the models are closed
@@ -44,7 +44,7 @@ def listen(host: str, port: int) -> Iterator[socket.socket]:
 
 def _turn_away(listener: socket.socket) -> None:
     """Closing a socket with a request unread would reset it."""
-    body = bytes(response_for(Refusal(503, "the server has stopped")).body)
+    body = to_json(Refusal(503, "the server has stopped").body)
     head = (
         b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-type: application/json"
     )

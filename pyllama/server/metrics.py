@@ -1,14 +1,20 @@
 """Prometheus metrics. Each application has a registry of its own, so a process can hold several."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, TypedDict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pyllama.errors import ClosedError
 from pyllama.llm.llm import LLM
 from pyllama.llm.results import Reply
+
+Tasks = Callable[[], Collection[object]]
+"""Gives those that are loaded now."""
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
@@ -19,7 +25,7 @@ class _Own(TypedDict):
 
 
 class Metrics:
-    def __init__(self, llm: LLM | None) -> None:
+    def __init__(self, tasks: Tasks) -> None:
         self.registry = CollectorRegistry()
         own = _Own(namespace="pyllama", registry=self.registry)
         self.requests = Counter("requests", "Requests that ended.", ["route", "status"], **own)
@@ -30,13 +36,13 @@ class Metrics:
         self._first_token = Histogram(
             "first_token_seconds", "Queueing and reading the prompt.", buckets=_SECONDS, **own
         )
-        if llm is not None:
-            for name, field, about in (
-                ("generations_running", "running", "Generations in the batch."),
-                ("generations_queued", "queued", "Generations that wait for a slot."),
-                ("cached_tokens", "cached_tokens", "Tokens that the slots hold."),
-            ):
-                _watch(Gauge(name, about, **own), llm, field)
+        for name, field, about in (
+            ("generations_running", "running", "Generations in the batch."),
+            ("generations_queued", "queued", "Generations that wait for a slot."),
+            ("cached_tokens", "cached_tokens", "Tokens that the slots hold."),
+            ("ram_cache_bytes", "ram_bytes", "Prompts that have left their slots."),
+        ):
+            Gauge(name, about, **own).set_function(functools.partial(_total, tasks, field))
 
     def count(self, reply: Reply[Any]) -> None:
         self.tokens.labels("prompt").inc(reply.usage.prompt_tokens)
@@ -45,8 +51,12 @@ class Metrics:
         self._first_token.observe(reply.timings.queue + reply.timings.prompt)
 
 
-def _watch(gauge: Gauge, llm: LLM, field: str) -> None:
-    gauge.set_function(lambda: 0 if llm.closed else getattr(llm.status(), field))
+def _total(tasks: Tasks, field: str) -> float:
+    total = 0
+    for llm in (task for task in tasks() if isinstance(task, LLM)):
+        with contextlib.suppress(ClosedError):
+            total += getattr(llm.status(), field)
+    return total
 
 
 class Measured:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pyllama.dialects.errors import Refusal
+from pyllama.dialects.errors import busy
 
 
 @dataclass
@@ -21,8 +21,7 @@ class Share:
     def hold(self, count: int) -> None:
         self.release()
         if self._queue.held >= self._queue.capacity:
-            message = f"the server is busy: it takes {self._queue.capacity} requests at a time"
-            raise Refusal(429, message, code="rate_limit_exceeded", headers={"Retry-After": "1"})
+            raise busy(f"the server is busy: it takes {self._queue.capacity} requests at a time")
         self._queue.held += count
         self._count = count
 

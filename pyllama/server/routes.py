@@ -1,25 +1,29 @@
 """Which handler answers which path."""
 
 import dataclasses
-import functools
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastapi import Request, Response
 from prometheus_client import generate_latest
 
 from pyllama.dialects import fields, tokens
+from pyllama.dialects.anthropic.reply import Messages
+from pyllama.dialects.anthropic.request import MessagesRequest
 from pyllama.dialects.chat_completions import ChatCompletions
 from pyllama.dialects.completions import Completions
 from pyllama.dialects.errors import Refusal
 from pyllama.dialects.fields import Json
+from pyllama.dialects.responses.reply import Responses, missing
+from pyllama.dialects.responses.request import ResponsesRequest
 from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.llm.llm import LLM
 from pyllama.server import bodies
+from pyllama.server.access import tenant_of
 from pyllama.server.encoders import embed, rerank, with_vocabulary
 from pyllama.server.exchange import Answer, Exchange
-from pyllama.server.generation import generate
+from pyllama.server.generation import count_tokens, generate
 from pyllama.server.queues import Share
 from pyllama.server.service import Served, Service, Visit
 
@@ -39,6 +43,9 @@ class Post(NamedTuple):
 POSTS = {
     "/v1/chat/completions": Post(fields.ChatRequest, LLM, generate, ChatCompletions),
     "/v1/completions": Post(fields.CompletionRequest, LLM, generate, Completions),
+    "/v1/responses": Post(ResponsesRequest, LLM, generate, Responses),
+    "/v1/messages": Post(MessagesRequest, LLM, generate, Messages),
+    "/v1/messages/count_tokens": Post(MessagesRequest, LLM, count_tokens),
     "/v1/embeddings": Post(fields.EmbeddingRequest, Embedder, embed),
     "/v1/rerank": Post(fields.RerankRequest, Reranker, rerank),
     "/tokenize": Post(fields.TokenizeRequest, None, with_vocabulary, tokens.tokenize),
@@ -49,20 +56,22 @@ POSTS = {
 def endpoint(service: Service, post: Post) -> Callable[[Request], Awaitable[Response]]:
     """FastAPI's own parsing has no limits, and would run on the event loop."""
 
-    async def answer(visit: Visit[Any], body: bytes, exchange: Exchange) -> Answer:
-        visit.places.hold(1)
-        request = await visit.scan(lambda: bodies.parse(post.body, body))
-        exchange.is_streamed = getattr(request, "stream", False)
-        if post.kind:
-            service.require_answerable(request.model, visit.model)
-        return await post.handler(*filter(None, [post.translator]), visit, request)
+    async def receive(incoming: Request) -> Response:
+        body = await bodies.read(incoming, service.max_body_bytes)
+        models = service.of_kind(post.kind) if post.kind else service.models
+        places = Share(models[0].queue if post.kind else service.tokenizing)
+        tenant, is_small = tenant_of(incoming), len(body) <= _SMALL_BYTES
 
-    async def receive(request: Request) -> Response:
-        body = await bodies.read(request, service.max_body_bytes)
-        model = service.of_kind(post.kind) if post.kind else service.models[0]
-        places = Share(model.queue if post.kind else service.tokenizing)
-        visit = Visit(service, model, places, len(body) <= _SMALL_BYTES)
-        return Exchange(functools.partial(answer, visit, body), places)
+        async def answer(exchange: Exchange) -> Answer:
+            places.hold(1)
+            request = await service.scan(lambda: bodies.parse(post.body, body), is_small=is_small)
+            exchange.is_streamed = post.handler is generate and getattr(request, "stream", False)
+            model = service.chosen(request.model, models)
+            task = await exchange.held.enter_async_context(model.lease())
+            visit = Visit(service, exchange, model.name, task, tenant, places, is_small)
+            return await post.handler(*filter(None, [post.translator]), visit, request)
+
+        return Exchange(answer, places)
 
     return receive
 
@@ -74,7 +83,7 @@ class Lookups:
     service: Service
 
     async def models(self) -> Json:
-        """The chat model, the embedding model and the reranker, in that order."""
+        """The chat models, the embedding model and the reranker, in that order."""
         return {"object": "list", "data": [self._card(model) for model in self.service.models]}
 
     async def model(self, name: str) -> Json:
@@ -82,12 +91,24 @@ class Lookups:
             raise Refusal(404, f"there is no model {name!r}", param="model", code="model_not_found")
         return self._card(model)
 
+    async def response(self, name: str, incoming: Request) -> Json:
+        """A stored response."""
+        if (stored := self.service.stores[tenant_of(incoming)].get(name)) is None:
+            raise missing(name)
+        return stored.document
+
+    async def forget(self, name: str, incoming: Request) -> Json:
+        """Delete a stored response. Those that followed it keep their own history."""
+        if self.service.stores[tenant_of(incoming)].remove(name) is None:
+            raise missing(name)
+        return {"id": name, "object": "response", "deleted": True}
+
     async def health(self) -> Json:
         """Needs no key."""
-        if any(model.task.closed for model in self.service.models):
+        if any(model.source.closed for model in self.service.models):
             raise Refusal(503, "a model has been closed")
-        for served in self.service.models:
-            if await self.service.has_changed(served):
+        for task in filter(None, [model.loaded for model in self.service.models]):
+            if await self.service.has_changed(task):
                 raise Refusal(503, "a model's file has changed since it was loaded")
         return {"status": "ok"}
 
@@ -95,11 +116,11 @@ class Lookups:
         """In Prometheus's text format."""
         return Response(generate_latest(self.service.metrics.registry), media_type=_METRICS)
 
-    def _card(self, model: Served[Any]) -> Json:
+    def _card(self, model: Served) -> Json:
         return {
             "id": model.name,
             "object": "model",
             "created": self.service.started,
             "owned_by": "pyllama",
-            "max_model_len": model.task.n_ctx,
+            "max_model_len": task.n_ctx if (task := model.loaded) else None,
         }

@@ -9,8 +9,18 @@ from pyllama._base.progress import Progress
 from pyllama.sources import models, projectors
 from pyllama.sources.export import convert, quantize
 from pyllama.sources.lookup import Source, located
+from pyllama.sources.stock import CachedModel, cached_models, remove_cached
 
-__all__ = ["Source", "convert", "quantize", "resolve", "resolve_projector"]
+__all__ = [
+    "CachedModel",
+    "Source",
+    "cached_models",
+    "convert",
+    "quantize",
+    "remove_cached",
+    "resolve",
+    "resolve_projector",
+]
 
 
 def resolve(source: Source, *, progress: Progress = False) -> Path:

@@ -1,8 +1,10 @@
 """The cache of imported models. An entry is whole or absent."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from pyllama._base import atomic, folders
@@ -21,6 +23,18 @@ def entry(label: str, version: str, kind: str) -> Path:
     digest = hashlib.sha256(repr((label, version, IMPORTER_VERSION)).encode()).hexdigest()
     title = re.sub(r"[^\w.-]+", "_", Path(label).name, flags=re.ASCII)[:80]
     return folder() / f"{title}-{digest[:16]}-{kind}.gguf"
+
+
+def note_label(path: Path, label: str) -> None:
+    """For `pyllama list`, since an entry's name has only the end of it."""
+    with suppress(OSError):  # a cache may be read-only
+        if not (record := label_file(path)).exists():
+            record.parent.mkdir(parents=True, exist_ok=True)
+            record.write_bytes(os.fsencode(label))
+
+
+def label_file(path: Path) -> Path:
+    return folders.folder("labels") / path.stem
 
 
 def fill(path: Path, write: Callable[[Path], None]) -> None:

@@ -49,6 +49,7 @@ class Conversion:
         entry = cache.entry(self._origin.label, version, kind)
         if not entry.exists():
             cache.fill(entry, self.prepare(progress))
+        cache.note_label(entry, self._origin.label)
         return entry
 
     def prepare(self, progress: Progress) -> Callable[[Path], None]:

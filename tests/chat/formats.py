@@ -160,7 +160,7 @@ def says(llm, *texts):
         if not requests or requests[-1] is not history:
             requests.append(history)
         number, offset = min(len(requests), len(replies)) - 1, size(history)
-        token, rest = replies[number][offset], texts[number].encode()[offset:]
+        token, rest = replies[number].get(offset, vocab.eos), texts[number].encode()[offset:]
         if logits[token] == -np.inf:  # a constraint may insist on the usual split
             allowed = np.flatnonzero(logits > -np.inf).tolist()
             fitting = (t for t in allowed if rest.startswith(vocab.piece(t) or b"\0"))

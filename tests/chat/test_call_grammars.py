@@ -1,5 +1,6 @@
 """On every template, a call is held to its tool's schema, and the template's own calls are allowed."""
 
+import json
 import re
 
 import jsonschema
@@ -13,6 +14,7 @@ from chat.formats import (
     open_llm,
     qwen_call,
     says,
+    weather,
 )
 
 import pyllama as pl
@@ -224,3 +226,12 @@ def test_with_a_schema_the_model_calls_or_answers(name):
     assert [call.error for call in reply.tool_calls] == [None], written(llm, reply)
     with pytest.raises(pl.OutputError, match="calls a tool"):
         _ = reply.value
+
+
+def test_a_model_may_escape_its_letters():
+    llm, city = open_llm(QWEN), json.dumps("Łódź 😀")
+    called = llm.chat(
+        "Hi", tools=[weather], sampler=says(llm, qwen_call("weather", f'{{"city": {city}}}'))
+    )
+    answered = llm.chat("Hi", schema=str, sampler=says(llm, city))
+    assert called.tool_calls[0].arguments["city"] == answered.value == "Łódź 😀"

@@ -1,12 +1,16 @@
 """A server on loopback, over tiny models whose words a test can dictate."""
 
+import base64
 import contextlib
 import functools
+import io
 import json
 import threading
 
 import httpx
 import openai
+import PIL.Image
+from chat.formats import says
 from support import EXACT, UPSTREAM
 from tiny_models import tiny_model
 
@@ -19,6 +23,9 @@ BRIEF = {"messages": HELLO, "max_tokens": 1}
 VALID = {
     CHAT: BRIEF,
     "/v1/completions": {"prompt": "Hi", "max_tokens": 1},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 1},
+    "/v1/messages": BRIEF,
+    "/v1/messages/count_tokens": {"messages": HELLO},
     "/v1/embeddings": {"input": "Hi"},
     "/v1/rerank": {"query": "Hi", "documents": ["Ho"]},
     "/tokenize": {"content": "Hi"},
@@ -54,6 +61,7 @@ class Directed(pl.LLM):
         self.sampler, self.streams = None, []
 
     def stream_chat(self, messages, **options):
+        self.asked = messages, options
         return self._kept(super().stream_chat(messages, sampler=self.sampler, **options))
 
     def stream_complete(self, prompt, **options):
@@ -64,20 +72,11 @@ class Directed(pl.LLM):
         return stream
 
     def say(self, *parts):
-        """Each part is a marker, or text that is written a byte at a time."""
-        vocab = self.model.vocab
-        markers = {vocab.piece(t, special=True): t for t in vocab.user_defined_tokens}
-        by_offset = {}
-        for data in map(str.encode, parts):
-            offset = len(by_offset)
-            tokens = [markers[data]] * len(data) if data in markers else [3 + b for b in data]
-            by_offset |= dict(enumerate(tokens, offset))
+        """For every request."""
+        self.sampler = says(self, "".join(parts))
 
-        def sampler(logits, history):
-            written = sum(len(vocab.piece(token, special=True)) for token in history)
-            logits[by_offset.get(written, vocab.eos)] = 1000
-
-        self.sampler = sampler
+    def say_in_turn(self, *texts):
+        self.sampler = says(self, *texts)
 
 
 def calling(*cities):
@@ -104,6 +103,14 @@ class Running:
             _strict_response_validation=True,
         )
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic  # slow to import
+
+        return anthropic.Anthropic(
+            base_url=self.url, api_key="none", max_retries=0, _strict_response_validation=True
+        )
+
 
 @contextlib.contextmanager
 def running(app, timeout=60, on_timeout=lambda: None):
@@ -116,8 +123,8 @@ def running(app, timeout=60, on_timeout=lambda: None):
             yield it
         finally:
             it.http.close()
-            if "openai" in vars(it):
-                it.openai.close()
+            for client in vars(it).keys() & {"openai", "anthropic"}:
+                getattr(it, client).close()
             server.should_exit = True
             thread.join()
 
@@ -125,7 +132,10 @@ def running(app, timeout=60, on_timeout=lambda: None):
 def error_of(response, status):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
+    if "/v1/messages" in response.url.path:
+        assert (response.json()["type"], set(error)) == ("error", {"message", "type"})
+    else:
+        assert set(error) == {"message", "type", "param", "code"}
     return error
 
 
@@ -134,3 +144,16 @@ def events_of(response):
     *events, end = response.text.split("\n\n")
     assert end == "" and all(event.startswith("data: ") for event in events)
     return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+
+
+def named_events_of(response):
+    *events, end = (event.split("\n") for event in response.text.split("\n\n"))
+    data = [json.loads(line.removeprefix("data: ")) for _, line in events]
+    assert end == [""] and [name for name, _ in events] == [f"event: {d['type']}" for d in data]
+    return data
+
+
+def png(colour):
+    buffer = io.BytesIO()
+    PIL.Image.new("RGB", (32, 32), colour).save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -249,7 +249,7 @@ def test_an_inline_image(client, llm, monkeypatch):
     expected = llm.chat(["What?", pl.Image(image)], **GREEDY)
     assert answer.choices[0].message.content == expected.text != llm.chat("What?", **GREEDY).text
 
-    monkeypatch.setattr("pyllama.dialects.chat_completions.MAX_MEDIA_BYTES", 2 * 32 * 32 * 3)
+    monkeypatch.setattr("pyllama.dialects.chat.MAX_MEDIA_BYTES", 2 * 32 * 32 * 3)
     with pytest.raises(openai.BadRequestError, match=r"content\[5\].* over the limit"):
         ask(client, [{"role": "user", "content": parts * 4}], **GREEDY)
 

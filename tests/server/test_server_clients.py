@@ -8,6 +8,7 @@ import socket
 import pytest
 from serving import BRIEF, CHAT, HELLO, WEATHER, Directed, calling, chat_file, error_of, running
 from support import Gate
+from tiny_models import tiny_model
 
 from pyllama.server import create_app, exchange, listening
 
@@ -148,3 +149,33 @@ def test_or_told_that_it_never_started():
     with listening.listen("127.0.0.1", 0) as listener:
         callers = waiting_callers(listener)
     assert list(map(status_of, callers)) == [503] * 5
+
+
+def test_suffix(server):
+    assert (
+        "fill-in-the-middle"
+        in error_of(server.post("/v1/completions", prompt="a", suffix="b"), 400)["message"]
+    )
+    assert server.post("/v1/completions", prompt="a", suffix="", max_tokens=1).status_code == 200
+    markers = dict.fromkeys(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], "control")
+    with (
+        Directed(tiny_model("llama", extra_tokens=markers)) as coder,
+        running(create_app(coder)) as editor,
+    ):
+        for suffix in ("", "b"):
+            fields = {"prompt": "a", "suffix": suffix, "max_tokens": 3, "temperature": 0}
+            [choice] = editor.post("/v1/completions", **fields).json()["choices"]
+            assert choice["text"] == coder.complete(**fields).text
+
+
+def test_confidence_a_timeout_and_the_librarys_own_queue(server, llm):
+    asked = {"messages": HELLO, "choices": ["yes", "no"], "confidence": True, "thinking": False}
+    assert 0 < server.post(CHAT, **asked).json()["choices"][0]["confidence"][""] < 1
+    with Directed(llm.model, parallel=1, max_queue=0) as small, running(create_app(small)) as busy:
+        small.sampler = gate = Gate()
+        assert (
+            error_of(busy.post(CHAT, timeout=0.05, priority=1, **BRIEF), 408)["code"] == "timeout"
+        )
+        with small.stream_chat("Hi"):
+            error_of(busy.post(CHAT, **BRIEF), 429)
+        gate.open()

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import gguf
+import huggingface_hub
 from tiny_models import tiny_model
 
 from pyllama.cli import main
@@ -32,3 +33,37 @@ def test_pull(hub, capsys):
     assert [Path(path).read_bytes() for path in paths] == [weights, b"projector"]
     assert main(["pull", "org/damaged"]) == 1
     assert "cut short" in capsys.readouterr().err
+
+
+def test_list_and_remove(hub, checkpoint, capsys):
+    def listed():
+        capsys.readouterr()
+        assert main(["list", "--json"]) == 0
+        rows = map(json.loads, capsys.readouterr().out.splitlines())
+        return {row["name"]: (row["size"], row["quantizations"]) for row in rows}
+
+    assert listed() == {}
+    weights = tiny_model("llama", vocab="test").read_bytes()
+    files = {path.name: path.read_bytes() for path in checkpoint.iterdir()}
+    hub.publish("org/Ready", {"m-Q4_0.gguf": weights, "m-Q8_0.gguf": weights + b"\0" * 32})
+    hub.publish("org/plain", files)
+    hub.publish("org/theirs", files)
+    for source in ("org/Ready:Q4_0", "org/Ready:Q8_0", "org/plain", str(checkpoint)):
+        assert main(["pull", source]) == 0
+    theirs = Path(huggingface_hub.hf_hub_download("org/theirs", "config.json"))
+
+    before = listed()
+    assert list(before) == [str(checkpoint), "org/plain", "org/Ready"]
+    assert before["org/Ready"] == (2 * len(weights) + 32, ["Q4_0", "Q8_0"])
+    assert before["org/plain"][0] > before[str(checkpoint)][0] + len(files["model.safetensors"])
+    assert main(["list"]) == 0 and "MiB, Q4_0, Q8_0" in capsys.readouterr().out
+
+    assert main(["remove", "org/ready:q8_0"]) == 0
+    assert listed()["org/Ready"] == (len(weights), ["Q4_0"])
+    for name in ("org/theirs", "org", "org/Ready:Q8_0", ".."):
+        assert main(["remove", name]) == 1 and "is not cached" in capsys.readouterr().err
+    for name in before:
+        assert main(["remove", name]) == 0
+    assert listed() == {} and theirs.exists()
+    assert {path.name for path in checkpoint.iterdir()} == files.keys()
+    assert main(["pull", "org/plain"]) == 0

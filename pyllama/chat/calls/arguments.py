@@ -11,7 +11,7 @@ from pyllama.runtime.constraints import guidance
 from pyllama.runtime.constraints.json_place import needs_watching
 
 WHOLE = "#/$defs/whole"
-_SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACES = {"item_separator": ", ", "key_separator": ": "}
 _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _STRUCTURE = {
     *("type", "properties", "required", "additionalProperties", "items", "prefixItems"),
@@ -71,7 +71,7 @@ def arguments_of(text: str) -> Arguments:
 
 
 def _lark(schema: Node) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _SPELLING})}"
+    return f"%json {json.dumps(schema | {'x-guidance': guidance.json_spelling() | _SPACES})}"
 
 
 def _problem(schema: Node, beside: Node | None = None) -> str:

@@ -1,10 +1,11 @@
-"""`pyllama pull`, `convert` and `quantize`. Each prints the path of what it made."""
+"""`pyllama pull`, `list`, `remove`, `convert` and `quantize`: the commands for models' files."""
 
 from pathlib import Path
 
 import click
 
 import pyllama as pl
+from pyllama._base import machine
 from pyllama.cli import flags, terminal
 from pyllama.cli import options as shared
 from pyllama.errors import ModelError
@@ -30,6 +31,40 @@ def pull(source: str, projector: bool, as_json: bool) -> None:
             raise ModelError(f"{source} has no projector")
         paths["projector"] = found
     _show(as_json, **paths)
+
+
+@click.command("list")
+@shared.json_option
+def list_(as_json: bool) -> None:
+    """Show the models that were downloaded or imported, with their sizes.
+
+    With --json, each is a line with its name, size in bytes and quantizations.
+    """
+    from pyllama.sources import cached_models
+
+    models = cached_models()
+    if as_json:
+        for model in models:
+            terminal.show_json(vars(model))
+    elif models:
+        terminal.show_table(
+            (model.name, ", ".join([machine.spelled(model.size), *model.quantizations]))
+            for model in models
+        )
+    else:
+        terminal.note("No model is cached.")
+
+
+@click.command()
+@click.argument("name")
+def remove(name: str) -> None:
+    """Delete a cached model, or with NAME:QUANT one quantization of it.
+
+    A repository goes from the hub's cache, which other libraries share. A folder of yours is left.
+    """
+    from pyllama.sources import remove_cached
+
+    terminal.note(f"Freed {machine.spelled(remove_cached(name))}.")
 
 
 @click.command()

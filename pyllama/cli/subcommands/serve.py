@@ -13,15 +13,20 @@ import click
 import pyllama as pl
 from pyllama.cli import flags, keywords, models, options, terminal
 from pyllama.cli.options import Keywords
-from pyllama.errors import Error
 
 _KEY_VARIABLE = "PYLLAMA_API_KEY"
 _PLACEMENT = ("threads", "gpu_layers", "devices", "rpc")  # the rest describe one model
+_OF_ONE_MODEL = ("template", "projector", "loras", "control_vectors")
 
 _sharing_options = flags.bundle(
     "llm_settings",
     flags.count("--parallel", "Generations in one batch."),
     flags.count("--cache-tokens", "The pool of tokens that they share."),
+    flags.count("--cache-bytes", "RAM for prompts that have left the pool."),
+    flags.count("--cache-dir-bytes", "The most in --cache-dir."),
+    flags.one(
+        "--idle-timeout", "SECONDS", "Unload a chat model that has been idle so long.", type=float
+    ),
 )
 _limit_options = flags.bundle(
     "limits",
@@ -31,7 +36,7 @@ _limit_options = flags.bundle(
 
 
 @click.command()
-@options.source_option()
+@flags.many("-m --model source", "SOURCE", options.SOURCE_HELP)
 @flags.one("--embedding", "SOURCE", "A model for /v1/embeddings.")
 @flags.one("--reranker", "SOURCE", "A model for /v1/rerank.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -43,12 +48,10 @@ _limit_options = flags.bundle(
     default=8080,
     show_default=True,
 )
-@click.option(
+@flags.many(
     "--api-key",
-    metavar="KEY",
-    # Not `envvar`, which would take an empty variable for none, and leave the server open.
-    default=lambda: os.environ.get(_KEY_VARIABLE),
-    help=f"What clients must send. The default is ${_KEY_VARIABLE}.",
+    "KEY",
+    f"What clients must send. The default is ${_KEY_VARIABLE}, with spaces between several.",
 )
 @flags.many(
     "--allow-origin allow_origins", "ORIGIN", "A site whose pages may call the server, or *."
@@ -69,12 +72,12 @@ _limit_options = flags.bundle(
 @options.cache_options
 @options.llm_options
 def serve(
-    source: str | None,
+    source: tuple[str, ...],
     embedding: str | None,
     reranker: str | None,
     host: str,
     port: int,
-    api_key: str | None,
+    api_key: tuple[str, ...],
     allow_origins: tuple[str, ...],
     allow_hosts: tuple[str, ...],
     shutdown_timeout: int,
@@ -83,9 +86,9 @@ def serve(
     settings: Keywords,
     llm_settings: Keywords,
 ) -> None:
-    """Serve OpenAI's API over HTTP.
+    """Serve OpenAI's and Anthropic's APIs over HTTP.
 
-    It serves any combination of a chat model, an embedding model and a reranker, and prints its address
+    It serves any combination of chat models, an embedding model and a reranker, and prints its address
     on stderr. Beside a chat model, the other two take only --threads, --gpu-layers, --device and --rpc.
     """
     try:
@@ -96,7 +99,9 @@ def serve(
         ) from None
 
     # Whatever can fail at once does so before the models load.
-    key = None if api_key is None else access.checked_key(api_key)
+    if not api_key and (variable := os.environ.get(_KEY_VARIABLE)) is not None:
+        api_key = (*variable.split(),) or (variable,)  # an empty one must not leave the server open
+    keys = access.checked_keys(api_key) if api_key else None
     origins, hosts = access.checked_origins(allow_origins), access.checked_hosts(allow_hosts)
     with listening.listen(host, port) as listener, ExitStack() as owned:
         # While the models load, too, those who wait get an answer.
@@ -105,12 +110,12 @@ def serve(
         app = create_app(
             **served,
             **limits,
-            api_key=key,
+            api_key=keys,
             allow_origins=origins,
             allow_hosts=hosts,
             truncate=truncate,
         )
-        if api_key is None and not access.is_loopback(listener.getsockname()[0]):
+        if not keys and not access.is_loopback(listener.getsockname()[0]):
             terminal.complain("other machines can reach this server, and it has no --api-key")
         server = listening.Server(app, shutdown_timeout, on_timeout=owned.close)
         server.run_until_signal(listener, lambda url: terminal.note(f"Serving on {url}"))
@@ -118,18 +123,17 @@ def serve(
 
 def _open(
     owned: ExitStack,
-    source: str | None,
+    sources: tuple[str, ...],
     embedding: str | None,
     reranker: str | None,
     settings: Keywords,
     llm_settings: Keywords,
 ) -> Keywords:
     served: Keywords = {}
-    if source is not None or (embedding is None and reranker is None):
-        source = models.source_or_default(source)
-        llm_settings["projector"] = llm_settings.get("projector") or _own_projector(source)
-        llm = models.open_llm(source, **settings, **llm_settings)
-        served |= {"llm": owned.enter_context(llm), "llm_name": _name(source)}
+    if sources or (embedding is None and reranker is None):
+        served = _open_chat(
+            owned, sources or (models.source_or_default(None),), settings | llm_settings
+        )
         settings = {name: value for name, value in settings.items() if name in _PLACEMENT}
     elif llm_settings:
         raise click.UsageError(f"{keywords.flags_of(serve)[min(llm_settings)]} needs --model")
@@ -143,16 +147,23 @@ def _open(
     return served
 
 
-def _own_projector(source: str) -> Path | None:
-    """LLM would wait for the first image, and then a client would set off a download."""
-    from pyllama import sources
+def _open_chat(owned: ExitStack, sources: tuple[str, ...], settings: Keywords) -> Keywords:
+    from pyllama.llm.loading.projectors import own_projector
+    from pyllama.sources import resolve
 
-    sources.resolve(source, progress=terminal.shows_progress())
-    try:
-        return sources.resolve_projector(source, progress=terminal.shows_progress())
-    except Error as error:
-        terminal.complain(f"images and audio will be refused: {error}")
-        return None
+    named = {_name(source): source for source in sources}
+    if len(named) < len(set(sources)):
+        raise click.UsageError("two models would have the same name: rename one of the files")
+    if len(named) > 1:
+        for name in sorted(settings.keys() & _OF_ONE_MODEL):
+            raise click.UsageError(f"{keywords.flags_of(serve)[name]} goes with a single --model")
+    if len(named) > 1 or "idle_timeout" in settings:
+        return {"llm": owned.enter_context(models.open_pool(named, **settings))}
+    [(name, source)], progress = named.items(), terminal.shows_progress()
+    if "projector" not in settings:
+        resolve(source, progress=progress)
+        settings["projector"] = own_projector(source, progress)
+    return {"llm": owned.enter_context(models.open_llm(source, **settings)), "llm_name": name}
 
 
 def _name(source: str) -> str:

@@ -29,10 +29,22 @@ _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=2_000_000, verb
 _parked = threading.local()
 
 
+@functools.cache
+def json_spelling() -> Any:
+    """Many models write "\\u00e9" for "é". llguidance's release for older systems cannot allow that."""
+    spelling = {"whitespace_flexible": False}
+    escaping = spelling | {"json_allow_general_unicode_escapes": True}
+    return (
+        spelling
+        if problem_with(f"start: %json {json.dumps({'x-guidance': escaping})}")
+        else escaping
+    )
+
+
 def schema_grammar(schema: str) -> str:
     return LLMatcher.grammar_from_json_schema(
         json.loads(schema, object_hook=_require_exact_constants),
-        defaults={"whitespace_flexible": False},
+        defaults=json_spelling(),
         overrides={"lenient": False, "coerce_one_of": False},  # either would let invalid text by
     )
 

@@ -20,7 +20,7 @@ from pyllama.core.model.kinds import wrong_kind
 from pyllama.core.model.model import WITH_STATE, ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings, ModelSettings
 from pyllama.errors import InvalidArgumentError, UnsupportedError
-from pyllama.llm.caching import Caching
+from pyllama.llm.loading.caching import Caching
 from pyllama.llm.options import Options
 from pyllama.runtime.drafting.drafter import Drafter
 from pyllama.runtime.drafting.ngrams import NgramDrafter

@@ -2,10 +2,12 @@
 
 import functools
 import threading
+import warnings
+from pathlib import Path
 
 from pyllama._base.progress import Progress
 from pyllama.core.media.projector import Projector, ProjectorSettings
-from pyllama.errors import UnsupportedError
+from pyllama.errors import Error, UnsupportedError
 from pyllama.sources import Source, resolve, resolve_projector
 from pyllama.sources.lookup import anchored
 from pyllama.sources.opening import Model
@@ -51,3 +53,13 @@ class ProjectorSource:
     def close(self) -> None:
         if self._projector:
             self._projector.close()
+
+
+def own_projector(source: Source, progress: Progress) -> Path | None:
+    """Fetched now, for a server, whose clients must not set off a download."""
+    try:
+        found = resolve_projector(source, progress=progress)
+    except Error as error:
+        warnings.warn(f"images and audio will be refused: {error}", RuntimeWarning, stacklevel=3)
+        return None
+    return found and found.absolute()

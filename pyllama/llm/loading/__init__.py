@@ -1,0 +1,1 @@
+"""What an LLM is made of: its executors, its cache and its projector."""
