@@ -96,8 +96,6 @@ def call(ports: dict[str, int], rounds: int) -> None:
                 "parallel_tool_calls": False,
                 "temperature": 0,
                 "max_tokens": 200,
-                # Or llama-server would let so small a model talk on, and never call.
-                "logit_bias": {},
             }
             answer = request(port, CHAT, body)
             lengths[port].append(answer["usage"]["completion_tokens"])
