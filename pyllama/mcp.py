@@ -4,6 +4,8 @@ import asyncio
 import base64
 import json
 import re
+import threading
+import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -19,6 +21,7 @@ from pyllama.errors import InvalidArgumentError
 
 __all__ = ["tools"]
 
+_BLOCKED = 5  # seconds
 _NOT_IN_NAMES = re.compile(r"[^\w.:-]", re.ASCII)
 
 
@@ -36,21 +39,24 @@ async def tools(
         prefix: Put before each name, to tell several servers' tools apart.
 
     Raises:
-        InvalidArgumentError: A tool's schema is not valid, or there are over 512 tools.
+        InvalidArgumentError: There are over 512 tools. One whose schema is not valid is only left out.
         TimeoutError: The server did not list them in time.
     """
     if not isinstance(session, ClientSession | Client):
         raise checks.invalid("session", "an mcp.Client or an mcp.ClientSession", session)
     timeout, prefix = checks.Number(0, 10**6)("timeout", timeout), checks.text("prefix", prefix)
-    return [
-        Tool(
-            _NOT_IN_NAMES.sub("_", prefix + tool.name)[:128],
-            tool.description or tool.title or "",
-            schema_of(f"the schema of {tool.name}", tool.input_schema),
-            _caller(session, tool.name, timeout),
-        )
-        for tool in await _in_time(_listed(session), timeout)
-    ]
+    found: dict[str, Tool] = {}
+    for tool in await _in_time(_listed(session), timeout):
+        name = _NOT_IN_NAMES.sub("_", prefix + tool.name)[:120]
+        name += f"_{len(found)}" * (name in found)
+        try:
+            schema = schema_of(f"the schema of {tool.name}", tool.input_schema)
+        except InvalidArgumentError as error:
+            warnings.warn(f"a tool is left out: {error}", RuntimeWarning, stacklevel=2)
+            continue
+        about = tool.description or tool.title or ""
+        found[name] = Tool(name, about, schema, _caller(session, tool.name, timeout))
+    return list(found.values())
 
 
 async def _listed(session: ClientSession | Client) -> list[types.Tool]:
@@ -72,6 +78,10 @@ def _caller(session: ClientSession | Client, name: str, timeout: float) -> Calla
     home = asyncio.get_running_loop()
 
     async def call(**arguments: Any) -> str | list[str | Media]:
+        has_begun = threading.Event()
+        home.call_soon_threadsafe(has_begun.set)
+        if not await asyncio.to_thread(has_begun.wait, min(timeout, _BLOCKED)):
+            raise RuntimeError("the session's event loop is blocked: inside it, use asend")
         asked = asyncio.run_coroutine_threadsafe(session.call_tool(name, arguments), home)
         result = await _in_time(asyncio.wrap_future(asked), timeout)
         return await asyncio.to_thread(_shown, result)

@@ -10,6 +10,7 @@ from pyllama._base import checks
 from pyllama.core.media.audio import Audio, to_wav
 from pyllama.core.media.image import Image, to_png
 from pyllama.core.media.media import Media
+from pyllama.core.media.projector import Modalities
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
@@ -51,6 +52,13 @@ def to_part(media: Any) -> dict[str, Any]:
         return {"type": "image_url", "image_url": {"url": url}}
     data = base64.b64encode(to_wav(media)).decode()
     return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+
+
+def why_unseen(media: Media, modalities: Modalities) -> str | None:
+    """What a model is told in place of a tool's image or sound that it cannot take."""
+    if modalities.vision if isinstance(media, Image) else modalities.audio:
+        return None
+    return f"Error: you cannot be shown the {type(media).__name__.lower()} in this result."
 
 
 class Placeholders:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pyllama.chat.calls.retyping import Misread, retyped
 from pyllama.core.text.template import Rendering
 from pyllama.errors import EngineError
 from pyllama.runtime.channel import Piece
@@ -56,9 +57,9 @@ class Parser:
     """Upstream's parser reads all the output each time, so the caller chooses when to `advance`."""
 
     def __init__(
-        self, syntax: Rendering, *, continues: bool, splits_reasoning: bool = True
+        self, syntax: Rendering, misread: Misread, *, continues: bool, splits_reasoning: bool = True
     ) -> None:
-        self._syntax = syntax
+        self._syntax, self._misread = syntax, misread
         self._splits_reasoning = splits_reasoning
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._output = bytearray()
@@ -148,9 +149,13 @@ class Parser:
             return Parts(
                 text.removeprefix(self._prefilled.text),
                 reasoning.removeprefix(self._prefilled.reasoning),
-                [Call(*call) for call in calls if call[1]],
+                [self._call(*call) for call in calls if call[1]],
             )
         return None
+
+    def _call(self, call_id: str, name: str, arguments: str) -> Call:
+        others = self._misread.get(name)
+        return Call(call_id, name, retyped(arguments, others) if others else arguments)
 
     def _move_to(self, parts: Parts) -> Delta:
         deltas = []

@@ -90,7 +90,7 @@ class Renderer:
     def template_for(self, inputs: Inputs) -> Template:
         return self._for_tools.with_calls if inputs.tools or has_calls(inputs) else self._plain
 
-    def render(self, inputs: Inputs) -> Rendered:
+    def render(self, inputs: Inputs, salt: str | None = "") -> Rendered:
         template, tokenizer = self.template_for(inputs), self.tokenizer
         places = Placeholders(inputs.messages)
         inputs = template.describing_tools(inputs._replace(messages=places.messages))
@@ -117,7 +117,9 @@ class Renderer:
             parts = _without_end(parts, len(rendering.generation_prompt))
         pieces = guard.pieces(parts)
         if places:
-            prompt = self._with_media(places.split(pieces), partial(tokenizer.pieces, special=True))
+            prompt = self._with_media(
+                places.split(pieces), partial(tokenizer.pieces, special=True), salt
+            )
         else:
             prompt = Prompt(
                 "".join(pieces), tokenizer.with_bos(tokenizer.pieces(pieces, special=True))
@@ -127,7 +129,7 @@ class Renderer:
         syntax = apply(*data) if reaches_syntax else rendering
         return Rendered(replace(prompt, _syntax=syntax) if inputs.opens_reply else prompt, syntax)
 
-    def tokenized(self, prompt: PromptLike) -> Prompt:
+    def tokenized(self, prompt: PromptLike, salt: str | None = "") -> Prompt:
         """With no template, and with a list of tokens that is the caller's to change."""
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
@@ -136,7 +138,7 @@ class Renderer:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Media):
             for part in (part for part in prompt if not isinstance(part, str | Media)):
                 raise checks.invalid("each part of a prompt", "a str, an Image or an Audio", part)
-            return self._with_media(prompt, tokenizer.part)
+            return self._with_media(prompt, tokenizer.part, salt)
         if not isinstance(prompt, Prompt):
             return Prompt("", tokenizer.prompt(prompt))
         spans, projector = projected(prompt)
@@ -160,11 +162,11 @@ class Renderer:
             parallel_tool_calls=calling.parallel_tool_calls,
         )
 
-    def project(self, media: Media) -> Projection:
-        return self.projector().project(media, self._n_ctx)
+    def project(self, media: Media, salt: str | None = "") -> Projection:
+        return self.projector().project(media, self._n_ctx, salt)
 
     def _with_media(
-        self, runs: Sequence[Text | Media], encode: Callable[[Text], list[int]]
+        self, runs: Sequence[Text | Media], encode: Callable[[Text], list[int]], salt: str | None
     ) -> Prompt:
         text, spans = "", []
         tokens: list[int] = []
@@ -178,7 +180,7 @@ class Renderer:
             if (held := len(tokens)) > self._n_ctx:  # before any more is encoded
                 message = f"the prompt is at least {held:,} tokens, and n_ctx is {self._n_ctx}"
                 raise ContextFullError(message, held, self._n_ctx)
-            projection = self.project(run)
+            projection = self.project(run, salt)
             spans += [span._replace(start=held + span.start) for span in projection.spans]
             text, tokens = text + repr(run), tokens + projection.tokens
         return Prompt(text, tokens, Projected(spans, self.projector() if spans else None))

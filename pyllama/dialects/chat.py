@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pyllama._base import checks
+from pyllama.chat.media_parts import why_unseen
 from pyllama.chat.messages import copied, decoded
 from pyllama.chat.parsing import ToolCallDelta
+from pyllama.core.media.media import Media
 from pyllama.dialects.dialect import Caller, Dialect
 from pyllama.dialects.fields import (
     ChatRequest,
@@ -49,9 +51,15 @@ class Ask:
         )
 
     def _said(self) -> list[Any]:
-        return (
-            decoded(copied(self._messages), MAX_MEDIA_BYTES) if self.has_media else self._messages
-        )
+        if not self.has_media:
+            return self._messages
+        said = decoded(copied(self._messages), MAX_MEDIA_BYTES)
+        # A result stays in the history, so to refuse it would end the agent's work.
+        for parts in (m["content"] for m in said if m["role"] == "tool"):
+            for index, part in enumerate(parts if isinstance(parts, list) else ()):
+                if isinstance(part, Media):
+                    parts[index] = why_unseen(part, self._llm.modalities) or part
+        return said
 
 
 def translated(request: PassedOn, **fields: object) -> ChatRequest:

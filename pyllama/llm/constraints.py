@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from pyllama.chat.calls.retyping import Misread
 from pyllama.chat.markup import Markup
 from pyllama.chat.renderer import Renderer
 from pyllama.chat.tools import Tool
@@ -69,13 +70,13 @@ def with_calls(
     markup: Markup,
     budget: int | None,
     renderer: Renderer,
-) -> Constraint:
+) -> tuple[Constraint, Misread]:
     """The model calls, or else it answers: freely, or in the form given."""
     if isinstance(answer, Triggered):
         raise InvalidArgumentError("grammar_triggers cannot be used with tools")
     is_required = inputs.tool_choice == "required"
     waits = answer is None and not is_required
-    reply = renderer.call_compiler.start(tools, inputs, syntax, markup, waits=waits)
+    reply, misread = renderer.call_compiler.start(tools, inputs, syntax, markup, waits=waits)
     if answer and not is_required:
         reply = OneOf(reply, Led(markup.lead_to_answer(), answer))
-    return around_reasoning(reply, markup.frame(to_answer=False), budget, renderer)
+    return around_reasoning(reply, markup.frame(to_answer=False), budget, renderer), misread

@@ -172,7 +172,10 @@ class CacheOptions(TypedDict, total=False):
     """How a request uses the prompt cache."""
 
     cache: Annotated[bool | None, boolean]
-    """True by default. False reads the whole prompt and keeps nothing, but may evict idle cache."""
+    """True by default. False reads the whole prompt and keeps nothing, but may evict idle cache.
+
+    In a conversation, the later turns hold that text too, and so default to False.
+    """
     cache_salt: Annotated[str | None, _bounded_text]
     """Requests share a prefix only if theirs are equal, so that none can time another's prompts."""
 

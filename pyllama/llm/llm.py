@@ -500,6 +500,7 @@ class LLM(Closeable):
             StateError: A file in `cache_dir` cannot be deleted.
         """
         self._host.worker.clear_cache()
+        self._media.forget()
 
     def conversation(
         self,

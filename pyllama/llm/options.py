@@ -44,6 +44,11 @@ class Handling:
     cache: bool = True
     cache_salt: str = ""
 
+    @property
+    def media_salt(self) -> str | None:
+        """Under which a projector keeps its results, if at all."""
+        return self.cache_salt if self.cache else None
+
 
 @dataclass(frozen=True)
 class Options:

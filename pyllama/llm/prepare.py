@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from pyllama.chat.calls.retyping import Misread
 from pyllama.chat.markup import frame_between
 from pyllama.chat.messages import Message, decoded
 from pyllama.chat.parsing import Parser
@@ -24,7 +25,7 @@ _SMALLEST_SHIFT = 4
 def completion(given: PromptLike, options: Options, renderer: Renderer) -> tuple[Request, Reader]:
     if (shown := options.presentation).suffix is not None:
         given = renderer.tokenizer.around_a_gap(given, shown.suffix)
-    prompt = renderer.tokenized(given)
+    prompt = renderer.tokenized(given, options.handling.media_salt)
     constraint, convert = answer, _ = constraints.of_answer(options.form, renderer)
     markup: Collection[int] = ()
     if shown.thinking_tags:
@@ -40,25 +41,30 @@ def chat(messages: list[Message], options: Options, renderer: Renderer) -> tuple
     shown = options.presentation
     tools, budget = tools_of(shown.tools), shown.reasoning_budget
     inputs = renderer.inputs(decoded(messages), tools, shown, options.form.schema)
-    prompt, syntax = renderer.render(inputs)
+    prompt, syntax = renderer.render(inputs, options.handling.media_salt)
     if not inputs.opens_reply:  # what follows is no reply, and has no format
         return completion(prompt, options, renderer)
     uses_tools = bool(inputs.tools) and inputs.tool_choice != "none"
-    has_markup, parser = bool(syntax.markup or syntax.reasoning_ends), None
-    if uses_tools or (has_markup and shown.split_reasoning):
-        parser = Parser(syntax, continues=inputs.continues, splits_reasoning=shown.split_reasoning)
-
+    has_markup = bool(syntax.markup or syntax.reasoning_ends)
     markup = renderer.markup(inputs, syntax, shown.last_thought)
     constraint, convert = answer, _ = constraints.of_answer(options.form, renderer)
     visible = syntax.visible_tokens
+    misread: Misread = {}
     if uses_tools:
         parts = (part for text in syntax.markup for part in renderer.tokenizer.split_markup(text))
         visible = visible | {part for part in parts if isinstance(part, int)}
-        constraint = constraints.with_calls(answer, tools, inputs, syntax, markup, budget, renderer)
+        constraint, misread = constraints.with_calls(
+            answer, tools, inputs, syntax, markup, budget, renderer
+        )
     elif (constraint and has_markup) or (syntax.reasoning_ends and budget is not None):
         frame = markup.frame(to_answer=True)
         constraint = constraints.around_reasoning(constraint, frame, budget, renderer)
 
+    parser = None
+    if uses_tools or (has_markup and shown.split_reasoning):
+        parser = Parser(
+            syntax, misread, continues=inputs.continues, splits_reasoning=shown.split_reasoning
+        )
     request = _request(prompt, options, renderer, constraint, visible, syntax.stops)
     return _completed(request, Reader(parser, tools, convert), answer, options)
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from pyllama.chat import messages as chat_messages
+from pyllama.chat.media_parts import why_unseen
 from pyllama.chat.messages import Message
 from pyllama.chat.prompt import Prompt
 from pyllama.chat.renderer import Renderer
@@ -15,8 +16,9 @@ from pyllama.chat.tools import tools_of
 from pyllama.core.context import saving
 from pyllama.core.context.state import StateData
 from pyllama.core.media.media import Media
+from pyllama.core.media.projector import Modalities
 from pyllama.core.model.adapters import blend
-from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.options import Options
 from pyllama.llm.prepare import require_room
@@ -40,7 +42,7 @@ class Runner:
     def __init__(
         self, host: Host[Runtime], defaults: Options, template: str | None, media: ProjectorSource
     ) -> None:
-        self.host, self.defaults = host, defaults
+        self.host, self.defaults, self._media = host, defaults, media
         self.model, self.traits = host.worker.executor.model, host.worker.executor.traits
         new = functools.partial(Renderer, self.model, self.traits, projector=media)
         self._renderer, self._others = new(template), functools.lru_cache(_TEMPLATES_KEPT)(new)
@@ -57,7 +59,7 @@ class Runner:
         options = own.over(self.defaults)
         shown, renderer = options.presentation, self.renderer(options.presentation.template)
         inputs = renderer.inputs(messages, tools_of(shown.tools), shown, options.form.schema)
-        return renderer.render(inputs).prompt
+        return renderer.render(inputs, options.handling.media_salt).prompt
 
     def start(self, prepare: Prepare[T], given: T, own: Options) -> Stream[Any]:
         options, runtime = own.over(self.defaults), self.host.worker
@@ -81,12 +83,8 @@ class Runner:
         return stream
 
     def why_unseen(self, media: Media) -> str | None:
-        """What the model is told in place of a tool's image or sound that it cannot take."""
-        try:
-            self.renderer().project(media)
-        except (UnsupportedError, InvalidArgumentError, ContextFullError):
-            return f"Error: you cannot be shown the {type(media).__name__.lower()} in this result."
-        return None
+        projector = self._media.find()
+        return why_unseen(media, projector.modalities if projector else Modalities())
 
     def scoring(self, tokens: list[int], start: int, own: Options) -> Scoring:
         if self.traits.has_encoder:

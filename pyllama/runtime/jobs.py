@@ -43,7 +43,15 @@ class Job:
 
     def claim(self) -> Claim:
         key, is_shared = self.request.key, self.request.cache and self.channel.may_cache
-        return Claim(self.tokens, self.wanted - 1, self.n_prompt, key, is_shared, self._search)
+        return Claim(
+            self.tokens,
+            self.wanted - 1,
+            self.n_prompt,
+            key,
+            is_shared,
+            self.channel.priority,
+            self._search,
+        )
 
     def seat(self, cache: PromptCache) -> None:
         """Take a slot, unless it is better to wait for a prefix, from another job or the disk."""

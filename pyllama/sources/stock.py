@@ -3,16 +3,19 @@
 import os
 import re
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyllama._base import checks
 from pyllama.errors import ModelError
 from pyllama.sources import cache, gguf_names
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedFileInfo, CachedRepoInfo
 
 _ENTRY = re.compile(r"(?P<title>.*)-[0-9a-f]{16}-(?P<projector>mmproj-)?(?P<kind>\w+)\.gguf")
 
@@ -33,6 +36,8 @@ class _Holding(NamedTuple):
     kind: str | None
     size: int
     paths: list[Path]
+    file: str = ""
+    """Its name in its repository, if it is a model's GGUF file."""
 
 
 def cached_models() -> list[CachedModel]:
@@ -57,7 +62,11 @@ def remove_cached(name: str) -> int:
         wanted, _, kind = wanted.rpartition(":")
     alike = [each for each in holdings if each.lower() == wanted.lower().rstrip("/")]
     held = holdings.get(wanted) or (holdings[alike[0]] if len(alike) == 1 else [])
-    if not (held := [each for each in held if kind is None or each.kind == kind.upper()]):
+    if kind is not None:  # the one that loading would choose
+        files = gguf_names.of_kind(gguf_names.models(each.file for each in held), kind.upper())
+        shards = gguf_names.shards(gguf_names.choose(files, kind.upper(), wanted)) if files else []
+        held = [e for e in held if (e.file in shards if e.file else e.kind == kind.upper())]
+    if not held:
         raise ModelError(f"{name} is not cached. There are: {', '.join(holdings) or 'none'}")
     try:
         for path in (path for each in held for path in each.paths):
@@ -78,25 +87,40 @@ def _holdings() -> dict[str, list[_Holding]]:
                 kind = None if entry["projector"] else entry["kind"]
                 holdings[name].append(_Holding(kind, path.stat().st_size, [path, record]))
     for name, held in _downloads():
-        if len(held) > 1 or any(f"{each}/".startswith(f"{name}/") for each in holdings):
+        if any(each.file for each in held) or any(
+            f"{each}/".startswith(f"{name}/") for each in holdings
+        ):
             holdings[name] += held
     return dict(holdings)
 
 
 def _downloads() -> Iterator[tuple[str, list[_Holding]]]:
-    """For each repository, its GGUF files and then the rest."""
-    from huggingface_hub import CacheNotFound, scan_cache_dir  # slow to import
+    """For each repository, its files and then its folder."""
+    from huggingface_hub import CacheNotFound, constants, scan_cache_dir  # slow to import
 
     with suppress(CacheNotFound):
-        for repository in (each for each in scan_cache_dir().repos if each.repo_type == "model"):
-            blobs: dict[Path, _Holding] = {}
-            for file in (file for revision in repository.revisions for file in revision.files):
-                if gguf_names.is_gguf(name := file.file_path.as_posix()):
-                    kind = None if gguf_names.is_projector(name) else gguf_names.kind_of(name)
-                    empty = _Holding(kind, file.size_on_disk, [file.blob_path])
-                    blobs.setdefault(file.blob_path, empty).paths.append(file.file_path)
-            rest = repository.size_on_disk - sum(each.size for each in blobs.values())
-            yield (
-                repository.repo_id,
-                [*blobs.values(), _Holding(None, rest, [repository.repo_path])],
-            )
+        repositories = scan_cache_dir().repos
+        owners = Counter(
+            blob for each in repositories for blob in {f.blob_path for _, f in _files(each)}
+        )
+        root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        for repository in (each for each in repositories if each.repo_type == "model"):
+            held: dict[Path, _Holding] = {}
+            for name, file in _files(repository):
+                # A link may lead to a file of the user's, or to one that another repository shares.
+                is_ours = owners[file.blob_path] == 1 and file.blob_path.is_relative_to(root)
+                is_model = gguf_names.is_gguf(name) and not gguf_names.is_projector(name)
+                new = _Holding(
+                    gguf_names.kind_of(name) if is_model else None,
+                    file.size_on_disk * is_ours,
+                    [file.blob_path] * is_ours,
+                    name * is_model,
+                )
+                held.setdefault(file.blob_path, new).paths.append(file.file_path)
+            yield repository.repo_id, [*held.values(), _Holding(None, 0, [repository.repo_path])]
+
+
+def _files(repository: "CachedRepoInfo") -> Iterator[tuple[str, "CachedFileInfo"]]:
+    for revision in repository.revisions:
+        for file in revision.files:
+            yield file.file_path.relative_to(revision.snapshot_path).as_posix(), file

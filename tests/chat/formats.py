@@ -7,10 +7,11 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 import pydantic
-from support import EXACT, UPSTREAM
+from support import EXACT, UPSTREAM, wait_until
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama.llm import transcript
 
 TEMPLATES = UPSTREAM / "models" / "templates"
 CHAT_TEMPLATES = sorted(p.stem for p in TEMPLATES.glob("*.jinja") if not p.stem.endswith("-tts"))
@@ -195,3 +196,16 @@ def conversations(text):
         "call": [hi, call(text), result("Sun")],
         "tool": [hi, call("Oslo"), result(text)],
     }
+
+
+def streamed_token_by_token(llm, text, monkeypatch, **options):
+    """The model waits for the reader, so that every prefix of its output is parsed."""
+    monkeypatch.setattr(transcript, "_PATIENCE", 0)
+    say, streams = says(llm, text), []
+
+    def in_step(logits, history):
+        wait_until(lambda: streams and streams[0]._transcript.seen >= len(history))
+        say(logits, history)
+
+    streams.append(llm.stream_chat("Weather?", sampler=in_step, **options))
+    return list(streams[0]), streams[0].result()

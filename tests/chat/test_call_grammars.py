@@ -14,6 +14,7 @@ from chat.formats import (
     open_llm,
     qwen_call,
     says,
+    streamed_token_by_token,
     weather,
 )
 
@@ -75,9 +76,6 @@ def written(llm, reply):
 @pytest.mark.parametrize("name", sorted({*CHAT_TEMPLATES} - NOT_FOR_CHAT))
 def test_a_random_model_keeps_to_the_whole_schema(name):
     llm, tools = open_llm(name), TOOLS
-    if name == "Kimi-K3":  # whose parser reads as a string whatever has no `type` of its own
-        inline = BOOKING | {"properties": BOOKING["properties"] | {"place": PLACE}}
-        tools = [{"name": "book", "parameters": inline}]
     reply = llm.chat("Hi", tools=tools, tool_choice="book", seed=1, **QUICKLY)
     assert [(c.name, c.error) for c in reply.tool_calls] == [("book", None)], written(llm, reply)
     jsonschema.validate(reply.tool_calls[0].arguments, BOOKING)
@@ -135,6 +133,13 @@ VALUES = {
         "maxItems": 2,
     },
     "a list": {"type": "array", "items": PLACE, "minItems": 2, "maxItems": 3},
+    "a string or a number": {
+        "type": ["string", "integer"],
+        "pattern": "^[1-4a]$",
+        "minimum": 5,
+        "maximum": 9,
+    },
+    "an address": {"type": "string", "format": "email", "maxLength": 6},
     "itself": {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
 }
 
@@ -235,3 +240,64 @@ def test_a_model_may_escape_its_letters():
     )
     answered = llm.chat("Hi", schema=str, sampler=says(llm, city))
     assert called.tool_calls[0].arguments["city"] == answered.value == "Łódź 😀"
+
+
+def glm_call(value):
+    return f"<tool_call>act<arg_key>x</arg_key><arg_value>{value}</arg_value></tool_call>"
+
+
+def qwen35_call(value):
+    argument = f"<parameter=x>\n{value}\n</parameter>\n"
+    return f"<tool_call>\n<function=act>\n{argument}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "call"), [("GLM-4.7-Flash", glm_call), ("Qwen3.5-4B", qwen35_call)]
+)
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "nullable", "nullable"),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"enum": ["a"]}, {"type": "null"}]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, '["a", 1]', ["a", 1]),
+        ({"type": "string", "maxLength": 65536}, "a\n</b>", "a\n</b>"),
+        ({"type": ["string", "null"], "minLength": 1, "maxLength": 4096}, "a", "a"),
+        ({"type": "string", "format": "uri"}, "file:///tmp/a.txt", "file:///tmp/a.txt"),
+        ({"type": "string", "format": "email"}, "o'b@c.de", "o'b@c.de"),
+    ],
+    ids=str,
+)
+def test_a_bare_value_is_what_the_model_meant(name, call, schema, text, value, monkeypatch):
+    tools = [{"name": "act", "parameters": taking(schema), "strict": True}]
+    chunks, reply = streamed_token_by_token(
+        open_llm(name), call(text), monkeypatch, tools=tools, thinking=False
+    )
+    streamed = "".join(delta.arguments for chunk in chunks for delta in chunk.tool_calls)
+    assert json.loads(streamed) == reply.tool_calls[0].arguments == {"x": value}
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"$ref": "#/definitions/place", "definitions": {"place": PLACE}},
+        {"allOf": [PLACE, taking({"type": "boolean"})]},
+        {
+            "properties": {"floor": PLACE["properties"]["floor"], "no": {"enum": []}},
+            "required": ["floor"],
+        },
+    ],
+    ids=["a reference", "allOf", "an empty enum"],
+)
+def test_parameters_that_are_not_simply_listed(name, root):
+    jsonschema.validate(one_call(open_llm(name), root), root)
+
+
+def test_optional_arguments_in_any_order():
+    llm, arguments = open_llm(QWEN), {"glob": "a", "pattern": "b", "dir": "c", "path": "d"}
+    listed = {name: {"type": "string"} for name in ("dir", "pattern", "path", "glob")}
+    tools = [{"name": "act", "parameters": {"properties": listed, "required": ["pattern"]}}]
+    reply = llm.chat("Hi", tools=tools, sampler=says(llm, qwen_call("act", json.dumps(arguments))))
+    assert reply.tool_calls[0].arguments == arguments

@@ -7,8 +7,18 @@ from typing import Annotated
 
 import pydantic
 import pytest
-from chat.formats import ARGUMENTS, FORMATS, QWEN, byte_by_byte, open_llm, qwen_call, says, weather
-from support import forcing, wait_until
+from chat.formats import (
+    ARGUMENTS,
+    FORMATS,
+    QWEN,
+    byte_by_byte,
+    open_llm,
+    qwen_call,
+    says,
+    streamed_token_by_token,
+    weather,
+)
+from support import forcing
 
 import pyllama as pl
 from pyllama.chat.parsing import Parser
@@ -16,19 +26,6 @@ from pyllama.chat.tools import tools_of
 from pyllama.llm import transcript
 from pyllama.llm.options import Options
 from pyllama.runtime.channel import Piece
-
-
-def streamed_token_by_token(llm, text, monkeypatch, **options):
-    """The model waits for the reader, so that every prefix of its output is parsed."""
-    monkeypatch.setattr(transcript, "_PATIENCE", 0)
-    say, streams = says(llm, text), []
-
-    def in_step(logits, history):
-        wait_until(lambda: streams and streams[0]._transcript.seen >= len(history))
-        say(logits, history)
-
-    streams.append(llm.stream_chat("Weather?", sampler=in_step, **options))
-    return list(streams[0]), streams[0].result()
 
 
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
@@ -76,7 +73,7 @@ def test_a_call_cut_at_any_token_is_never_passed_off_as_whole(form):
     syntax = renderer.render(renderer.inputs(said, tools, Options().presentation, None)).syntax
     for limit in range(len(tokens)):
         reading = transcript.Transcript(with_logprobs=False)
-        reading.reader = transcript.Reader(Parser(syntax, continues=False), tools)
+        reading.reader = transcript.Reader(Parser(syntax, {}, continues=False), tools)
         channel = reading.channel
         for token in tokens[:limit]:
             data = llm.model.vocab.piece(token, special=True)

@@ -13,6 +13,7 @@ from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
+from pyllama.core.media.projector import Projector
 
 ASK = {"max_tokens": 3, "logprobs": 2, "temperature": 0, "ignore_eos": True}
 FIRST, SECOND, THIRD = (random_tokens(300, seed) for seed in range(3))
@@ -222,3 +223,27 @@ def test_a_folder_that_cannot_be_made_is_named(model, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(pl.InvalidArgumentError, match=r"cache_dir=.*file cannot be made"):
         opened(model, cache_dir=tmp_path / "file")
+
+
+def test_a_private_turn_stays_out_in_later_ones(model, tmp_path):
+    with opened(model, cache_dir=tmp_path) as llm:
+        talk = llm.conversation(max_tokens=1)
+        talk.send("A secret. " * 40, cache=False)
+        talk.send("Hi")
+    assert not list(tmp_path.iterdir())
+
+
+def test_encoded_images_are_kept_as_prompts_are(model, monkeypatch):
+    image, compute, encoded = pl.Image(np.zeros((32, 32, 3), np.uint8)), Projector._compute, []
+    monkeypatch.setattr(Projector, "_compute", lambda *given: encoded.append(1) or compute(*given))
+
+    def is_encoded(**options):
+        encoded.clear()
+        llm.chat([image, "Look."], max_tokens=0, **options)
+        return bool(encoded)
+
+    with opened(model, projector=tiny_projector("vision")) as llm:
+        asked = [{"cache": False}, {}, {}, {"cache_salt": "a"}, {"cache_salt": "a"}]
+        assert [is_encoded(**options) for options in asked] == [True, True, False, True, False]
+        llm.clear_cache()
+        assert is_encoded()

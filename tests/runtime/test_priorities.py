@@ -142,3 +142,24 @@ def test_a_full_queue_refuses_and_harms_nothing(model):
     with pl.LLM(model, n_ctx=64, parallel=2, max_queue=0, **EXACT) as llm:
         assert len(llm.complete_many([[1]] * 50, max_tokens=1)) == 50
         assert all(llm.complete([1], max_tokens=1) for _ in range(50))
+
+
+def test_an_urgent_request_does_not_wait_for_a_lower_ones_prefix(model):
+    log, gate, shared = [], Gate(at=3), random_tokens(40)
+    with pl.LLM(model, n_ctx=256, **EXACT) as llm:
+        stream = llm.stream_complete([1], priority=5, sampler=gate, max_tokens=200, **LONG)
+        gate.wait()
+        low = llm.stream_complete([*shared, 400], max_tokens=1)
+        gate.at, gate.reached = 6, threading.Event()
+        opened, gate._open = gate._open, threading.Event()
+        opened.set()
+        gate.wait()
+        urgent = llm.stream_complete(
+            [*shared, 500],
+            priority=9,
+            max_tokens=1,
+            sampler=lambda *_: log.append(llm.status().running),
+        )
+        gate.open()
+        [each.result() for each in (urgent, stream, low)]
+    assert log == [3]

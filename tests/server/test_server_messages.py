@@ -2,7 +2,7 @@
 
 import pydantic
 import pytest
-from serving import HELLO, WEATHER, calling, error_of, named_events_of, png, running
+from serving import HELLO, WEATHER, Directed, calling, error_of, named_events_of, png, running
 from support import wait_until
 
 from pyllama.server import create_app
@@ -185,3 +185,22 @@ def test_a_failure_in_a_stream(server, llm):
         "error",
         "api_error",
     )
+
+
+def test_a_history_from_elsewhere_goes_on_with_a_blind_model(llm):
+    image = {"type": "image", "source": {"type": "base64", "data": png("red")}}
+    said = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": {"type": "error"}},
+        {"type": "tool_use", "id": "a", "name": "weather", "input": {}},
+    ]
+    content = [image, {"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": content}
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": said},
+        {"role": "user", "content": [result]},
+    ]
+    with Directed(llm.model, projector=False) as blind, running(create_app(blind)) as server:
+        assert server.post(PATH, messages=history, max_tokens=1).status_code == 200
+        assert "cannot be shown the image" in blind.render(blind.asked[0]).text

@@ -67,3 +67,15 @@ def test_list_and_remove(hub, checkpoint, capsys):
     assert listed() == {} and theirs.exists()
     assert {path.name for path in checkpoint.iterdir()} == files.keys()
     assert main(["pull", "org/plain"]) == 0
+
+
+def test_remove_takes_only_what_was_named_and_is_the_caches_own(hub, tmp_path):
+    weights, repo = tiny_model("llama", vocab="test").read_bytes(), "org/m-Q8_0-GGUF"
+    names = ["m-Q8_0.gguf", "tuned.gguf", "m-Q4_K_XL.gguf", "m-UD-Q4_K_XL.gguf"]
+    hub.publish(repo, {name: weights + name.encode() for name in names})
+    paths = [Path(huggingface_hub.hf_hub_download(repo, name)) for name in names]
+    (mine := tmp_path / "mine.gguf").write_bytes(weights)
+    paths[0].with_name("linked.gguf").symlink_to(mine)
+    assert main(["remove", f"{repo}:Q8_0"]) == main(["remove", f"{repo}:UD-Q4_K_XL"]) == 0
+    assert [path.exists() for path in paths] == [False, True, True, False]
+    assert main(["remove", repo]) == 0 and mine.exists() and not paths[1].exists()

@@ -10,6 +10,7 @@ from cachetools import LRUCache
 
 from pyllama.chat.calls.grammar import CallGrammar
 from pyllama.chat.calls.lark import Writer
+from pyllama.chat.calls.retyping import Misread
 from pyllama.chat.calls.tree import Tree
 from pyllama.chat.markup import Markup
 from pyllama.chat.prompt import PromptTokenizer
@@ -28,6 +29,7 @@ class _Written(NamedTuple):
     grammar: str
     starts: list[str]
     unenforced: dict[str, str]
+    misread: Misread
 
 
 class CallCompiler:
@@ -43,7 +45,7 @@ class CallCompiler:
         markup: Markup,
         *,
         waits: bool,
-    ) -> Constraint:
+    ) -> tuple[Constraint, Misread]:
         """One that `waits` allows anything until a call begins."""
         offered = [tools[each["function"]["name"]] for each in inputs.tools]
         schemas = {tool.name: json.dumps(tool.parameters.opened) for tool in offered}
@@ -74,7 +76,7 @@ class CallCompiler:
             constraint = Triggered(calls, triggers, self._vocab, self._tokenizer.spell, calls.takes)
         for token in begun:
             constraint.accept(token)
-        return constraint
+        return constraint, written.misread
 
     def _write(
         self,
@@ -100,7 +102,7 @@ class CallCompiler:
             grammar = lark_grammar(writer.grammar(calls.pieces()))
         except RecursionError:
             raise InvalidArgumentError("the tools' schemas are nested too deeply") from None
-        return _Written(grammar, calls.starts, calls.unenforced)
+        return _Written(grammar, calls.starts, calls.unenforced, calls.misread)
 
 
 def _patterns(syntax: Rendering) -> Iterator[re.Pattern[str]]:

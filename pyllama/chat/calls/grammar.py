@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from pyllama.chat.calls.arguments import arguments_of
 from pyllama.chat.calls.lark import (
+    Bare,
     Code,
     Markup,
     Piece,
@@ -32,6 +34,8 @@ class Place(NamedTuple):
     tool: str = ""
     value: str = ""
     """The schema of the argument, as JSON."""
+    argument: str = ""
+    """Its name, unless it is inside another."""
     has_choice: bool = False
     """Whether the argument may be written as a bare string, or as JSON."""
     is_needed: bool = True
@@ -56,6 +60,7 @@ class CallGrammar:
         self._opens_freely = opens_freely
         self._tree, self._writer, self._is_parallel = tree, writer, is_parallel
         self._tools = {name: Values(arguments_of(text), writer) for name, text in schemas.items()}
+        self.misread: dict[str, dict[str, list[str]]] = {}
         self._made: dict[tuple[int, Place], Pieces] = {}
         self._names_its_tools = bool(tree.names(tree.root) - {""})
 
@@ -163,6 +168,8 @@ class CallGrammar:
     def _tag(self, index: int, place: Place) -> Pieces:
         tree = self._tree
         _, tag, children, *_ = tree[index]
+        if tag == "tool" and not (tree.tagged(index, _ARGUMENT) or tree.tagged(index, "tool-args")):
+            self._tools[place.tool].require_plain(self._tools[place.tool].arguments.root)
         if tag == NAME:
             return [plain(place.tool, like=SAMPLE_TOOL)]
         if tag == ARGUMENT_NAME:
@@ -176,17 +183,24 @@ class CallGrammar:
         if tag == _STRING:
             until = next(each for each in tree.below(index) if tree[each].kind == "until")
             delimiter = tree.texts(tree[until].children[0])[0]
-            tool = self._tools[place.tool]
-            if (
-                not (string := tool.bare(json.loads(place.value), delimiter))
-                and not place.has_choice
-            ):
-                tool.lack(f"{place.value}, which it reads as a string")
-                string = tool.bare(True, delimiter)
-            return _possibly(string)
+            return self._string(delimiter, place)
         if tag == _VALUE:
             return self._value(index, place)
         return self._sequence(children, place)
+
+    def _string(self, delimiter: str, place: Place) -> Pieces:
+        """Some parsers read as a string all that might be one. Other values are told apart later."""
+        tool, schema = self._tools[place.tool], json.loads(place.value)
+        others = tool.other_types(schema)
+        string = tool.bare(schema, delimiter, unlike=others)
+        if place.has_choice or not others:
+            return _possibly(string)
+        if not place.argument:
+            tool.lack("a value inside another that need not be a string")
+            return _possibly(string)
+        self.misread.setdefault(place.tool, {})[place.argument] = others
+        value = _possibly(tool.json(schema, others))
+        return [replace(cast(Bare, string[0]), otherwise=tuple(value))] if string else value
 
     def _inside(self, index: int, place: Place) -> Place:
         tree, tool = self._tree, self._tools[place.tool]
@@ -198,18 +212,23 @@ class CallGrammar:
             if not (name := "".join(tree.texts(tree.tagged(index, ARGUMENT_NAME)[0]))):
                 raise _Impossible
             schema = outer.get("properties", {}).get(name, True)
+            if schema is False or (isinstance(schema, dict) and schema.get("enum") == []):
+                raise _Impossible
         else:
             schema = outer.get("items", True)
             for key in sorted(outer.keys() & {"prefixItems", "anyOf"}):
                 tool.lack(key)
         return place._replace(
             value=json.dumps(schema),
+            argument="" if place.value else "".join(tree.names(index, ARGUMENT_NAME)),
             has_choice=all(tree.tagged(index, tag) for tag in (_STRING, _VALUE)),
         )
 
     def _value(self, index: int, place: Place) -> Pieces:
         tool = self._tools[place.tool]
-        schema: Any = json.loads(place.value) if place.value else tool.arguments.root
+        if not place.value:
+            return _possibly(tool.json_object())
+        schema: Any = json.loads(place.value)
         pieces = _possibly(tool.json(schema, NOT_STRINGS if place.has_choice else ()))
         is_boolean = isinstance(schema, dict) and schema.get("type") == "boolean"
         if is_boolean and not schema.keys() & {"const", "enum"} and self._is_python(index):
@@ -247,8 +266,9 @@ class CallGrammar:
         before, after = self._sequence(parts[:at], place), self._sequence(parts[at + 1 :], place)
         needed: list[Piece] = []
         optional = []
-        for argument in tree.tagged(repeat, _ARGUMENT):
-            member = [*self._of(argument, place), *after]
+        arguments = tree.tagged(repeat, _ARGUMENT)
+        for argument, pieces in ((a, p) for a in arguments for p in self._possible([a], place)):
+            member = [*pieces, *after]
             if tree.names(argument, ARGUMENT_NAME).isdisjoint(required):
                 optional.append([*before, *member])
             else:

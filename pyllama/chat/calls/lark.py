@@ -40,6 +40,10 @@ class Bare:
 
     terminal: str
     delimiter: str
+    is_any_text: bool = False
+    """Whether only its length is bounded, so that the first delimiter can always end it."""
+    otherwise: tuple[Piece, ...] = ()
+    """What may stand in its place, before the same delimiter."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +115,15 @@ class Writer:
                 left = self._edges(pieces[:index], -1, before)
                 right = self._edges(pieces[index + 1 :], 0, after)
             if isinstance(piece, Bare):
-                lark, pieces[index + 1 : index + 2] = self._bare(piece, pieces[index + 1 :][:1])
+                following = pieces[index + 1 :][:1]
+                lark, rest = self._bare(piece, following)
+                if piece.otherwise:
+                    ways = [
+                        f"{lark} {self._sequence(rest)}",
+                        self._sequence([*piece.otherwise, *following]),
+                    ]
+                    lark, rest = self.named("r", " | ".join(ways)), [Markup("")][: len(following)]
+                pieces[index + 1 : index + 2] = rest
             elif (lark := self._written.get((piece, left, right), "")) == "":
                 lark = self._written[piece, left, right] = self._piece(piece, left, right)
             parts.append(lark)
@@ -154,6 +166,10 @@ class Writer:
                 rest = [Markup(text.removeprefix(lead))]
                 if markers:
                     return self.named("T", f"({inside}) {literal(lead)}"), rest
+                if bare.is_any_text:  # far cheaper, for a bound of thousands
+                    lexeme = self.named("T", f"({bare.terminal}) {spelled}")
+                    self._rules[f"{lexeme.lower()}[lazy]"] = lexeme
+                    return lexeme.lower(), rest
                 whole = f"(({bare.terminal}) {spelled}) & ~({ANY} {spelled} /(?s:.+)/)"
                 return self.named("T", whole), rest
             case _, [str(lead), *_]:

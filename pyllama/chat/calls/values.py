@@ -28,13 +28,34 @@ NOT_STRINGS = ("object", "array", "number", "integer", "boolean", "null")
 _GEMMA_QUOTE = '<|"|>'
 _DEEPEST = 32
 _REGEX_PART = re.compile(r"(?s)\\.|\[(?:\\.|[^]\\])*\]|.")
+_MAILBOX = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
+_LONGEST_BOUND = 1024  # beside other rules, llguidance gives up on much more
+_MOST_UNORDERED = 64
+_OF_THE_WHOLE = {
+    "anyOf",
+    "oneOf",
+    "allOf",
+    "$ref",
+    "enum",
+    "const",
+    "minProperties",
+    "maxProperties",
+    "patternProperties",
+}
+_NARROWING = {"anyOf", "oneOf", "also", "enum", "const", "pattern", "format"}
+_LOOKS_LIKE = {
+    "object": r"/\s*\{(?s:.*)/",
+    "array": r"/\s*\[(?s:.*)/",
+    "number": r"/-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
+    "boolean": "/true|false/",
+}
 _FORMATS = {
     **{name: spellings.BY_FORMAT[name] for name in ("date", "duration", "ipv4", "ipv6", "uuid")},
     "time": spellings.FINE_CLOCK + spellings.ZONE,
     "date-time": f"({spellings.DATE})T{spellings.FINE_CLOCK}{spellings.ZONE}",
-    "uri": spellings.url(None),
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([a-zA-Z0-9._~!$&'()*+,;=:@/?#\[\]-]|%[0-9a-fA-F]{2})*",
     "hostname": spellings.HOST_NAME,
-    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{spellings.HOST_NAME}",
+    "email": rf"{_MAILBOX}(\.{_MAILBOX})*@{spellings.HOST_NAME}",
 }
 
 
@@ -67,9 +88,59 @@ class Values:
         ends = "{}" if node.get("type") == "object" else ("", "")
         return [Code(self._writer.named("r", lark), ends[0], ends[1])]
 
-    def bare(self, schema: Any, delimiter: str) -> Pieces | None:
-        terminal = self._strings(schema, 0)
-        return None if terminal is None else [Bare(terminal, delimiter)]
+    def json_object(self) -> Pieces | None:
+        """All the arguments. llguidance would lose an optional one that comes out of its order."""
+        root = self.arguments.root
+        listed, required = root.get("properties", {}), root.get("required", [])
+        optional = [
+            name for name, schema in listed.items() if name not in required and schema is not False
+        ]
+        is_plain = root.get("additionalProperties") is False and not root.keys() & _OF_THE_WHOLE
+        if not (
+            is_plain and 0 < len(optional) <= _MOST_UNORDERED and listed.keys() >= set(required)
+        ):
+            return self.json(root)
+
+        def member(name: str) -> Pieces:
+            value = self.json(listed[name], () if name in required else ("string", *NOT_STRINGS))
+            return [plain(json.dumps(name, ensure_ascii=False) + ": "), *value] if value else []
+
+        comma, members = plain(", "), list(filter(None, map(member, optional)))
+        if not members:
+            return self.json(root)
+        either = self._writer.rule(one_of(members))
+        more = Repeat([comma, either], 0, len(members))
+        inside: Pieces = [Repeat([either, Repeat([comma, either], 0, len(members) - 1)], 0, 1)]
+        if needed := [name for name in listed if name in required]:
+            rest = (piece for name in needed[1:] for piece in (comma, *member(name), more))
+            inside = [Repeat([either, comma], 0, len(members)), *member(needed[0]), more, *rest]
+        return [plain("{"), *inside, plain("}")]
+
+    def other_types(self, schema: Any) -> list[str]:
+        """Those beside strings that it names. A number stands for an integer too."""
+        node = self.arguments.resolved(schema)
+        parts = map(self.arguments.resolved, node.get("anyOf") or node.get("oneOf") or [node])
+        if all(not part.keys() & {"type", "enum", "const"} for part in parts):
+            return []
+        kinds = (kind for kind in NOT_STRINGS if kind != "integer")
+        return [kind for kind in kinds if self.json(schema, [kind])]
+
+    def bare(self, schema: Any, delimiter: str, unlike: Iterable[str] = ()) -> Pieces | None:
+        """One that is `unlike` values of those types, which a parser would take it for."""
+        node = self.arguments.resolved(schema)
+        parts = [self.arguments.resolved(each) for each in node.get("anyOf", ())]
+        strings = [each for each in parts if "string" in _types(each)]
+        only = (
+            {k: v for k, v in node.items() if k != "anyOf"} | strings[0]
+            if len(strings) == 1
+            else node
+        )
+        others = [_LOOKS_LIKE[kind] for kind in unlike if kind in _LOOKS_LIKE]
+        is_any_text = not (others or only.keys() & _NARROWING or only.get("minLength", 0) > 1)
+        if (terminal := self._strings(node, 0, is_alone=is_any_text)) is None:
+            return None
+        terminal = f"({terminal}) & ~({' | '.join(others)})" if others else terminal
+        return [Bare(terminal, delimiter, is_any_text)]
 
     def gemma(self, schema: Any) -> Pieces:
         """Keys are bare and sorted, and a marker quotes strings."""
@@ -119,7 +190,7 @@ class Values:
         first: Pieces = []  # the members from one on, at the start
         rest: Pieces = []  # and after another
         if not (listed := node.get("properties", {})) and node.get("additionalProperties", True):
-            key = Code("/[a-zA-Z0-9_][^:{}\\n]{0,63}:/")
+            key = Code(r"""/[^\s:{}<'"][^:{}\n]{0,255}:/""")
             member = [key, *self.gemma(node.get("additionalProperties", True))]
             first = [Repeat([*member, Repeat([comma, *member])], 0, 1)]
         for name in sorted(listed, key=str.lower, reverse=True):
@@ -129,16 +200,20 @@ class Values:
             rest = [rule([Repeat([comma, *member], int(is_required), 1), *rest])]
         return [plain("{"), *first, plain("}")]
 
-    def _strings(self, schema: Any, depth: int) -> str | None:
+    def _strings(self, schema: Any, depth: int, *, is_alone: bool = False) -> str | None:
         """A terminal for the strings that fit, or None if none does."""
         node = self.arguments.resolved(schema)
         if "string" not in _types(node) or depth > _DEEPEST:
             return None
         rules = [self._strings(each, depth + 1) for each in node.get("also", ())]
         if alternatives := node.get("anyOf") or node.get("oneOf"):
-            rules.append(_either(self._strings(each, depth + 1) for each in alternatives))
+            rules.append(
+                _either(self._strings(each, depth + 1, is_alone=is_alone) for each in alternatives)
+            )
         if listed := [node["const"]] if "const" in node else node.get("enum"):
             rules.append(_either(literal(each) for each in listed if isinstance(each, str)))
+        if node.get("maxLength", 0) > _LONGEST_BOUND and not is_alone:
+            self.lack(f"a maxLength of {node.pop('maxLength')} beside other rules")
         if node.keys() & {"minLength", "maxLength"}:
             rules.append(f"/(?s:.{{{node.get('minLength', 0)},{node.get('maxLength', '')}}})/")
         if "pattern" in node:

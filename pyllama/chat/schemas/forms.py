@@ -96,6 +96,8 @@ def for_templates(parameters: Node) -> Node:
             node[key] = {name: _as_object(s) for name, s in node[key].items() if s is not False}
         for key in (node.keys() - {"items"}) & set(_IN_LISTS):
             node[key] = list(map(_as_object, node[key]))
+        if node.get("enum") == []:
+            del node["enum"]
         kinds = node.get("type", [])
         if "items" in node or "array" in (kinds if isinstance(kinds, list) else [kinds]):
             node["items"] = _as_object(node.get("items", True))

@@ -91,11 +91,32 @@ def _from_text(name: str, text: str) -> Schema:
 
 
 def _opened(document: dict[str, Any]) -> dict[str, Any]:
-    """A recursive type's only refers to a definition."""
-    rest = dict(document)
-    name = str(rest.pop("$ref", "")).removeprefix("#/$defs/")
-    target = rest.get("$defs", {}).get(name)
-    return {**target, **rest} if isinstance(target, dict) else dict(document)
+    """With every property at the top, where templates look for a tool's parameters."""
+
+    def followed(node: Any) -> dict[str, Any]:
+        rest = dict(node) if isinstance(node, dict) else {}
+        _, section, name = [*str(rest.get("$ref")).split("/", 2), "", ""][:3]
+        target = (
+            document.get(section, {}).get(name) if section in ("$defs", "definitions") else None
+        )
+        if not isinstance(target, dict):
+            return rest
+        return {**target, **{key: value for key, value in rest.items() if key != "$ref"}}
+
+    top = followed(document)
+    for keyword in (each for each in ("allOf", "anyOf", "oneOf") if each in top):
+        parts, listed = list(map(followed, top[keyword])), dict(top.get("properties", {}))
+        for name in dict.fromkeys(name for part in parts for name in part.get("properties", ())):
+            said = [
+                part["properties"][name] for part in parts if name in part.get("properties", ())
+            ]
+            joined = {"allOf" if keyword == "allOf" else "anyOf": said}
+            listed.setdefault(name, joined if any(each != said[0] for each in said) else said[0])
+        top["properties"] = listed
+        if keyword == "allOf":
+            required = (name for part in (top, *parts) for name in part.get("required", ()))
+            top["required"] = list(dict.fromkeys(required))
+    return top
 
 
 def _require_shallow_references(name: str, document: Any) -> None:

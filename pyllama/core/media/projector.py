@@ -111,7 +111,7 @@ class Projector(Resource):
             pointer = _load(model, path, params, report if progress else None)
             self._handle = Handle("projector", pointer, lib.mtmd_free, loaded(model).handle)
         self._width = loaded(model).input_width
-        self._kept = LRUCache[str, Projection](_KEPT_BYTES, _size)
+        self._kept = LRUCache[tuple[str | None, str], Projection](_KEPT_BYTES, _size)
         self._identity = f"{digest_of(path)} {settings[1:]}"
 
     @property
@@ -123,14 +123,21 @@ class Projector(Resource):
             rate = lib.mtmd_get_audio_sample_rate(self.handle) if audio else None
             return Modalities(lib.mtmd_support_vision(self.handle), audio, rate)
 
-    def project(self, media: Media, limit: int) -> Projection:
-        """Refused before any encoding, if it would take over `limit` positions."""
+    def project(self, media: Media, limit: int, salt: str | None) -> Projection:
+        """Refused before any encoding, if it would take over `limit` positions.
+
+        It is kept for requests with the same `salt`, and not at all with None.
+        """
         with self._handle.lock:
             _ = self.handle
-            found = self._kept.get(media.digest) or self._compute(media, limit)
-            if _size(found) <= _KEPT_BYTES:
-                self._kept[media.digest] = found
+            found = self._kept.get(key := (salt, media.digest)) or self._compute(media, limit)
+            if salt is not None and _size(found) <= _KEPT_BYTES:
+                self._kept[key] = found
             return found
+
+    def forget(self) -> None:
+        with self._handle.lock:
+            self._kept.clear()
 
     def _compute(self, media: Media, limit: int) -> Projection:
         if lib.mtmd_decode_use_mrope(self.handle):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pyllama.dialects import chat
 from pyllama.dialects.errors import invalid, unsupported
@@ -42,8 +42,15 @@ class ContentBlock(OpenFields):
     is_error: bool = False
     content: "str | List[ContentBlock]" = ""
     source: Source | str = ""
+    tool_name: str = ""
     title: str = ""
     context: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_anthropics_own_results(cls, data: object) -> object:
+        kind = data.get("type") if isinstance(data, dict) else None
+        return {"type": "text"} if str(kind).endswith("_tool_result") else data
 
 
 class InputMessage(OpenFields):
@@ -163,6 +170,10 @@ def _parts(param: str, content: str | list[ContentBlock]) -> list[Json]:
             case "search_result", str(source):
                 for inner in (block.title, source, block.content):
                     parts += _parts(param, inner)
+            case "tool_reference", _:
+                parts += _parts(param, block.tool_name)
+            case "server_tool_use", _:
+                continue
             case _:
                 advice = "send text, or an image in base64"
                 raise unsupported(

@@ -100,7 +100,7 @@ class Responses(Blocks):
             "usage": self._usage(reply),
             **confidence_of(reply),
         }
-        if self._request.store:
+        if self._request.store and self._request.cache is not False:
             items = [*self._history, *map(Item.model_validate, self._output)]
             size = self._size + len(to_json(response))
             self._store.put(response["id"], Stored(response, items, size))

@@ -23,6 +23,7 @@ from pyllama.dialects.fields import (
 )
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_NOT_FOR_THE_MODEL = ("additional_tools", "web_search_call", "file_search_call", "mcp_list_tools")
 _RUN_BY_THE_CLIENT = ("local_shell", "shell", "apply_patch", "computer", "computer_use_preview")
 
 
@@ -178,7 +179,7 @@ def _add(messages: list[Any], item: Item) -> None:
         case "function_call_output" | "custom_tool_call_output", _:
             content = _content(item.output)
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-        case kind, _ if kind != "additional_tools":
+        case kind, _ if kind not in _NOT_FOR_THE_MODEL:
             raise unsupported("input", f"it has an item of type {kind!r}")
 
 

@@ -143,6 +143,8 @@ class Conversation:
             history = history._replace(
                 is_private=history.is_private or options.get("cache") is False
             )
+            if history.is_private and options.get("cache") is None:  # its prompt holds that turn
+                asked = asked.updated({"cache": False})
             turn: Turn[Value] = Turn(functools.partial(self._script, history, asked))
             self._turn = weakref.ref(turn)
         return turn

@@ -50,6 +50,10 @@ class ProjectorSource:
             raise UnsupportedError("images and audio need a projector: pass projector=")
         return projector
 
+    def forget(self) -> None:
+        if self._projector:
+            self._projector.forget()
+
     def close(self) -> None:
         if self._projector:
             self._projector.close()

@@ -133,10 +133,10 @@ class PromptCache:
     def _awaits(self, donors: list[Slot], claim: Claim, at_least: int) -> bool:
         leader = None
         for slot in donors:
-            shared = slot.claim and min(
-                common_prefix(slot.claim.tokens, claim.tokens), claim.reusable
-            )
-            if shared and shared >= at_least and shared > len(slot.held):
+            if not slot.claim or slot.claim.priority < claim.priority:  # which may get no step
+                continue
+            shared = min(common_prefix(slot.claim.tokens, claim.tokens), claim.reusable)
+            if shared >= at_least and shared > len(slot.held):
                 leader, at_least = slot, shared + 1
         if leader:
             leader.cuts.add(at_least - 1)

@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     n_prompt: int
     key: Key
     is_shared: bool
+    priority: int
     search: list[Future[Entry | None]]
     """The job's own list, which holds its search of the disk until it is seated."""
     pinned: int | None = None
