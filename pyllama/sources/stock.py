@@ -99,11 +99,11 @@ def _downloads() -> Iterator[tuple[str, list[_Holding]]]:
     from huggingface_hub import CacheNotFound, constants, scan_cache_dir  # slow to import
 
     with suppress(CacheNotFound):
-        repositories = scan_cache_dir().repos
+        root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
+        repositories = scan_cache_dir(root).repos
         owners = Counter(
             blob for each in repositories for blob in {f.blob_path for _, f in _files(each)}
         )
-        root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
         for repository in (each for each in repositories if each.repo_type == "model"):
             held: dict[Path, _Holding] = {}
             for name, file in _files(repository):
