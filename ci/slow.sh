@@ -4,5 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python build.py native
-.venv/bin/pip install --quiet --group convert
+.venv/bin/pip install --quiet --group slow
 python build.py test -m "slow and not gpu" --numprocesses=logical --maxprocesses=4 "$@"

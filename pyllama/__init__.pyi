@@ -16,7 +16,6 @@ from .core.context.state import State as State
 from .core.media.audio import Audio as Audio
 from .core.media.image import Image as Image
 from .core.media.projector import Modalities as Modalities
-from .core.model.adapters import Adapter as Adapter
 from .core.model.adapters import ControlVector as ControlVector
 from .core.model.footprint import Footprint as Footprint
 from .core.native.devices import Device as Device
@@ -63,6 +62,7 @@ from .llm.status import StatusStream as StatusStream
 from .llm.stream import Stream as Stream
 from .sources import convert as convert
 from .sources import quantize as quantize
+from .sources.adapters.opening import Adapter as Adapter
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
 

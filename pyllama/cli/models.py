@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyllama as pl  # which loads each name on first use, so that --help stays quick
@@ -37,8 +38,8 @@ def open_pool(sources: Mapping[str, str], **settings: Any) -> pl.LLMPool:
 
 def _adapting(settings: dict[str, Any]) -> Callable[[pl.LLM], None]:
     """It takes the adapters' files out of the settings."""
-    files = [
-        (pl.Adapter, settings.pop("loras", ())),
+    files: list[tuple[Callable[..., Any], Any]] = [
+        (partial(pl.Adapter, progress=terminal.shows_progress()), settings.pop("loras", ())),
         (pl.ControlVector, settings.pop("control_vectors", ())),
     ]
 

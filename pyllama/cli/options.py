@@ -77,7 +77,9 @@ llm_options = flags.bundle(
     flags.one("--projector", "SOURCE", "For images and audio."),
     flags.one("--draft", "SOURCE|none", "A smaller model that guesses ahead.", type=_draft),
     flags.one("--cache-dir", "FOLDER", "Keep what was read there, for later runs."),
-    flags.many("--lora loras", "FILE[:SCALE]", "A LoRA adapter.", type=_scaled_file),
+    flags.many(
+        "--lora loras", "SOURCE[:SCALE]", "A LoRA, as GGUF or from PEFT.", type=_scaled_file
+    ),
     flags.many(
         "--control-vector control_vectors", "FILE[:SCALE]", "A control vector.", type=_scaled_file
     ),

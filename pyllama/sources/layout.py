@@ -56,7 +56,7 @@ def what_is_lacking(names: Collection[str]) -> str:
     if any(name.startswith("pytorch_model") for name in names):
         return "its weights are PyTorch pickles, and only safetensors can be imported"
     if "adapter_config.json" in names:
-        return "it is an adapter, which has to be merged into its base model first"
+        return "it is an adapter: load its base model, and pass this as adapters= or --lora"
     if WHOLE in names or INDEX in names:
         return "it has weights but no config.json"
     if "config.json" in names:

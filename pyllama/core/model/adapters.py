@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import os
 import re
-import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +20,6 @@ from pyllama._base import checks
 from pyllama.capi import ffi, lib
 from pyllama.core.model import weights
 from pyllama.core.model.files.header import Header
-from pyllama.core.model.files.weight_files import digest_of
 from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.native import engine
 from pyllama.core.native.engine import Floats, Pointer
@@ -48,34 +44,17 @@ class _Part(NamedTuple):
     directions: Floats | None = None
 
 
-class Adapter(Closeable):
-    """A LoRA adapter in a GGUF file. Any `LLM` on its model takes it as a request's `adapters`.
+class AdapterFile(Closeable):
+    """A LoRA from a local GGUF `file`, which may have been made from what is at `path`."""
 
-    Args:
-        model: The one that it is for. Closing that closes the adapter.
-        path: A local GGUF file. Adapters in safetensors are not imported.
-
-    Attributes:
-        model: As given.
-        path: As given.
-        name: The file's name.
-        digest: A hash of its content, by which a saved conversation finds it.
-
-    Raises:
-        ModelError: The file is damaged, of another kind or for other shapes.
-        UnsupportedError: It is an activated LoRA.
-    """
-
-    def __init__(self, model: ModelFile, path: str | os.PathLike[str]) -> None:
-        self.model = checks.instance("model", model, ModelFile, "a Model")
-        self.path = checks.path("path", path)
-        _require_lora(self.path, model)
-        self.digest, self.name = digest_of(self.path), self.path.name
+    def __init__(self, model: ModelFile, file: Path, path: Path, name: str, digest: str) -> None:
+        self.model, self.path, self.name, self.digest = model, path, name, digest
+        self.weight_bytes = read_lora(file, model, str(path)).weight_bytes
         owner = loaded(model).handle
-        with _labelled(self.path, model) as file, owner.lock, owner.common_lock, engine.explained():
+        with owner.lock, owner.common_lock, engine.explained():
             pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(file))
             if not pointer:
-                raise ModelError(f"{self.path} does not fit {model.path.name}: {engine.reason()}")
+                raise ModelError(f"{path} does not fit {model.path.name}: {engine.reason()}")
             handle = Handle("Adapter", pointer, functools.partial(_free, owner), owner)
         self._part = _Part(next(_serials), handle)
         _opened.add(self)
@@ -104,6 +83,7 @@ class ControlVector:
         model: As given.
         name: Its file's name, if it has one.
         digest: A hash of its content, by which a saved conversation finds it.
+        weight_bytes: The size of its directions, of which each context that uses it has a copy.
 
     Raises:
         ModelError: The file is damaged, of another kind or for other shapes.
@@ -121,11 +101,12 @@ class ControlVector:
         if rows.shape != shape or not np.isfinite(rows).all():
             raise checks.invalid("directions", wanted, directions)
         self.digest = xxhash.xxh3_128_hexdigest(rows.tobytes())
+        self.weight_bytes = rows.nbytes
         self._part = _Part(next(_serials), directions=rows)
         _opened.add(self)
 
 
-Change = Adapter | ControlVector
+Change = AdapterFile | ControlVector
 _opened: weakref.WeakSet[Change] = weakref.WeakSet()
 Adapters = Change | Iterable[Change] | Mapping[Change, float]
 
@@ -155,7 +136,9 @@ class Blend(NamedTuple):
 def opened_on(model: ModelFile, digest: str) -> Change | None:
     """One with this content that the program still holds."""
     alike = (each for each in _opened.copy() if each.model is model and each.digest == digest)
-    return next((each for each in alike if not (isinstance(each, Adapter) and each.closed)), None)
+    return next(
+        (each for each in alike if not (isinstance(each, AdapterFile) and each.closed)), None
+    )
 
 
 def scaled(name: str, value: Any) -> dict[Change, float]:
@@ -193,41 +176,17 @@ def _free(model: Handle, adapter: Pointer) -> None:
             lib.llama_adapter_lora_free(adapter)
 
 
-@contextmanager
-def _labelled(path: Path, model: ModelFile) -> Iterator[Path]:
-    """Our importer may write a model as another architecture. Its adapters must then say the same."""
-    header = Header.read(path)
-    if header.architecture != model.metadata.get("pyllama.family"):
-        yield path
-        return
-    import gguf  # slow to import
-
-    with tempfile.TemporaryDirectory() as folder, FileIO(path) as file:
-        writer = gguf.GGUFWriter(copy := Path(folder, path.name), model.architecture)
-        writer.add_type("adapter")
-        writer.add_string("adapter.type", "lora")
-        writer.add_float32("adapter.lora.alpha", header.metadata.get("adapter.lora.alpha", 0))
-        for name, tensor in header.tensors.items():
-            rows = weights.read_rows(file, tensor, range(math.prod(tensor.shape[1:])))
-            writer.add_tensor(name, rows)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        yield copy
-
-
-def _require_lora(path: Path, model: ModelFile) -> None:
-    """What the engine does not check, and would abort at."""
+def read_lora(path: Path, model: ModelFile, label: str) -> Header:
+    """Its header, checked for what the engine does not check, and would abort at."""
     header = Header.read(path)
     if header.metadata.get("adapter.type") != "lora":
-        raise ModelError(f"{path} is not a LoRA adapter")
+        raise ModelError(f"{label} is not a LoRA adapter")
     if "adapter.alora.invocation_tokens" in header.metadata:
-        raise UnsupportedError(f"{path} is an activated LoRA, which is not supported")
+        raise UnsupportedError(f"{label} is an activated LoRA, which is not supported")
     for key, kind in _KEY_TYPES.items():
         if header.types.get(key, kind) != kind:
             wanted = engine.string(lib.gguf_type_name(kind))
-            raise ModelError(f"{path} is damaged: {key} is not of type {wanted}")
+            raise ModelError(f"{label} is damaged: {key} is not of type {wanted}")
     tensors = loaded(model).header.tensors
     for name, factor in header.tensors.items():
         target = name.removesuffix(".lora_a").removesuffix(".lora_b")
@@ -235,11 +194,12 @@ def _require_lora(path: Path, model: ModelFile) -> None:
         if not (base and first):
             continue  # the engine refuses it, or has no use for it
         if (is_table := target.endswith("token_embd.weight")) and "output.weight" not in tensors:
-            raise UnsupportedError(f"{path} changes {target}, which this model's output shares")
+            raise UnsupportedError(f"{label} changes {target}, which this model's output shares")
         usable = factor.size and factor.type not in _UNUSABLE_TYPES
         has_same_rank = not is_table or factor.shape[0] == first.shape[0]
         if not (usable and has_same_rank and factor.shape[2:] == base.shape[2:]):
-            raise ModelError(f"{path} does not fit {model.path.name}: {name} is unusable")
+            raise ModelError(f"{label} does not fit {model.path.name}: {name} is unusable")
+    return header
 
 
 def _read_directions(path: Path, shape: tuple[int, int]) -> Floats:

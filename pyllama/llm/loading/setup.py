@@ -15,7 +15,7 @@ from pyllama.core.context.executor import Executor
 from pyllama.core.context.fitting import Blueprint, Sizes
 from pyllama.core.context.parameters import MAX_TOKENS
 from pyllama.core.model import adapters
-from pyllama.core.model.adapters import Adapter, Change
+from pyllama.core.model.adapters import Change
 from pyllama.core.model.kinds import wrong_kind
 from pyllama.core.model.model import WITH_STATE, ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings, ModelSettings
@@ -28,6 +28,7 @@ from pyllama.runtime.drafting.small_model import DraftModel, ModelDrafter
 from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.sources import Source
+from pyllama.sources.adapters.opening import Adapter
 from pyllama.sources.opening import Model, opened
 
 Draft = bool | Source | Model | None
@@ -56,7 +57,7 @@ def default_options(given: Mapping[str, object] | None) -> Options:
 
 
 def open_adapters(model: ModelFile, given: DefaultAdapters | None) -> dict[Change, float]:
-    """As a request's `adapters`, but a path stands for the LoRA in that file."""
+    """As a request's `adapters`, but a path or a name stands for the `Adapter` that it opens."""
     if given is None:
         return {}
     with ExitStack() as on_failure:
