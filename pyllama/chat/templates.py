@@ -9,8 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from pyllama._base import checks
-from pyllama.chat import clock
-from pyllama.chat.calls import teaching
+from pyllama.chat import clock, teaching
 from pyllama.chat.messages import Message
 from pyllama.chat.outline import Outline
 from pyllama.chat.prompt import Raw
