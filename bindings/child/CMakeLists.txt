@@ -1,5 +1,5 @@
 add_executable(pyllama-child main.cpp rehearsal.cpp trials.cpp)
-target_include_directories(pyllama-child PRIVATE "${ENGINE_SOURCE}/ggml/src")
+target_include_directories(pyllama-child PRIVATE "${ENGINE_SOURCE}/ggml/src" "${ENGINE_SOURCE}/src")
 target_link_libraries(pyllama-child PRIVATE mtmd llama ggml ${CMAKE_DL_LIBS})
 set_target_properties(pyllama-child PROPERTIES INSTALL_RPATH ${ORIGIN})
 install(TARGETS pyllama-child DESTINATION pyllama/capi/lib)

@@ -105,7 +105,8 @@ int quantize(const Arguments &arguments) {
 int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
         {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
-        {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media}};
+        {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media},
+        {"head", try_head}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
 #ifndef _WIN32
     const rlimit no_core_file{0, 0};

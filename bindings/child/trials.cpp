@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "gguf.h"
+#include "llama-ext.h"
 #include "llama.h"
 #include "mtmd.h"
 #include "rehearsal.h"
@@ -50,8 +51,9 @@ void cap_resources([[maybe_unused]] std::uintmax_t weight_bytes = 0) {
     std::_Exit(0);
 }
 
-llama_model *load_without_weights(const std::string &path, bool vocabulary_only) {
+llama_model *load_without_weights(const std::string &path, bool vocabulary_only, bool with_head = false) {
     llama_model_params params = llama_model_default_params();
+    params.load_mtp = with_head;
     params.vocab_only = vocabulary_only;
     params.no_alloc = !vocabulary_only;
     params.load_mode = LLAMA_LOAD_MODE_NONE;
@@ -59,22 +61,29 @@ llama_model *load_without_weights(const std::string &path, bool vocabulary_only)
     return llama_model_load_from_file(path.c_str(), params);
 }
 
-// Making a context plans its graphs. If the engine declines to, it will tell the caller why.
-void try_graphs(llama_model *model) {
+llama_context_params smallest_context() {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = 256;
     params.n_batch = params.n_ubatch = 2;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    return params;
+}
+
+// The trial has passed once the step's graph is planned, since there are no weights to compute with.
+void try_step(llama_context *context, llama_process_type type) {
+    rehearse_graphs(pass_file_trial);
+    llama_batch_ext *batch = llama_batch_ext_init(context);
+    const llama_pos start[4] = {};
+    llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), start);
+    llama_process(context, type, batch);
+}
+
+// Making a context plans its graphs. If the engine declines to, it will tell the caller why.
+void try_graphs(llama_model *model) {
+    llama_context_params params = smallest_context();
     llama_context *context = llama_init_from_model(model, params);
     if (!context) return;
-    if (llama_model_has_encoder(model)) {  // its graph is planned only for a step, which must not start
-        rehearse_graphs(pass_file_trial);
-        llama_batch_ext *batch = llama_batch_ext_init(context);
-        const llama_pos start = 0;
-        llama_batch_ext_set_pos(batch, llama_batch_ext_add_token(batch, 0, 0), &start);
-        llama_process(context, LLAMA_PROCESS_TYPE_ENCODE, batch);
-        return;
-    }
+    if (llama_model_has_encoder(model)) return try_step(context, LLAMA_PROCESS_TYPE_ENCODE);  // planned only then
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
     params.embeddings = llama_pooling_type(context) > LLAMA_POOLING_TYPE_NONE;
     llama_init_from_model(model, params);
@@ -108,6 +117,29 @@ int try_vocabulary(const Arguments &arguments) {
     cap_resources();
     if (!load_without_weights(arguments.at(0), true)) return kRefused;
     pass_file_trial();
+}
+
+int try_head(const Arguments &arguments) {
+    begin_file_trial();
+    cap_resources();
+    const bool is_own = arguments.at(0) == arguments.at(1), is_mtp = arguments.at(2) == "draft-mtp";
+    llama_model *model = load_without_weights(arguments.at(1), false, is_own);
+    llama_model *head = is_own ? model : load_without_weights(arguments.at(0), false, true);
+    llama_context_params params = smallest_context();
+    llama_context *target = model && head ? llama_init_from_model(model, params) : nullptr;
+    params.ctx_other = target;
+    if (is_mtp) params.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    if (!target || !llama_init_from_model(head, params)) return kRefused;
+
+    // Only some architectures can hand out the states that a head reads, and the others abort.
+    llama_set_embeddings_nextn(target, true, false);
+    for (uint32_t i = 0; i < llama_model_target_layer_ids_n(head); ++i) {
+        const int32_t layer = llama_model_target_layer_ids(head)[i];
+        const bool is_final_state = layer == llama_model_n_layer(model) && arguments.at(2) == "draft-eagle3";
+        if (!is_final_state) llama_set_embeddings_layer_inp(target, layer, true);
+    }
+    try_step(target, LLAMA_PROCESS_TYPE_DECODE);
+    return kRefused;
 }
 
 int try_projector(const Arguments &arguments) {

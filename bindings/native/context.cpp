@@ -66,13 +66,18 @@ void add_embeddings(Address address, const py::buffer &matrix, int seq, int posi
     }
 }
 
-// A scheduler's whole step. Each run is a sequence, its next tokens and how many give output.
-int step(Address context, Address batch, const std::vector<std::tuple<int, std::vector<llama_token>, size_t>> &runs, Flags flags) {
-    llama_batch_ext_clear(borrow<llama_batch_ext>(batch));
-    for (const auto &[seq, tokens, outputs] : runs) {
-        const int start = llama_memory_seq_pos_max(llama_get_memory(borrow<llama_context>(context)), seq) + 1;
-        add_tokens(batch, tokens, seq, start, outputs);
+// Moves the entries from `first` on to a grid: a row of four int32 positions for each.
+void place_on_grid(Address batch, int first, const py::buffer &grid) {
+    const py::buffer_info info = grid.request();
+    for (int i = 0; i < info.shape.at(0); ++i) {
+        llama_batch_ext_set_pos(borrow<llama_batch_ext>(batch), first + i, static_cast<const llama_pos *>(info.ptr) + 4 * i);
     }
+}
+
+// A scheduler's whole step.
+int step(Address context, Address batch, const Runs &runs, Flags flags) {
+    llama_batch_ext_clear(borrow<llama_batch_ext>(batch));
+    for (const auto &[seq, tokens, outputs, start] : runs) add_tokens(batch, tokens, seq, start, outputs);
     return process(context, batch, LLAMA_PROCESS_TYPE_DECODE, std::move(flags));
 }
 
@@ -117,4 +122,5 @@ void bind_context(py::module_ &module) {
     module.def("logits", logits);
     module.def("add_tokens", add_tokens);
     module.def("add_embeddings", add_embeddings);
+    module.def("place_on_grid", place_on_grid);
 }

@@ -17,6 +17,8 @@ PYBIND11_MODULE(_native, module) {
     bind_chat(module);
     bind_context(module);
     bind_grammar(module);
+    bind_heads(module);
+    bind_media(module);
     bind_memory(module);
     bind_progress(module);
     bind_sampling(module);

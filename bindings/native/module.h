@@ -14,6 +14,8 @@ namespace py = pybind11;
 
 using Address = std::uintptr_t;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+// Each is a sequence, its next tokens, how many of the last give output, and the position of the first.
+using Runs = std::vector<std::tuple<int, std::vector<llama_token>, size_t, int>>;
 
 template <class T>
 T *borrow(Address address) {
@@ -28,6 +30,8 @@ inline Logits view(const py::buffer &row) {
 void bind_chat(py::module_ &module);
 void bind_context(py::module_ &module);
 void bind_grammar(py::module_ &module);
+void bind_heads(py::module_ &module);
+void bind_media(py::module_ &module);
 void bind_memory(py::module_ &module);
 void bind_progress(py::module_ &module);
 void bind_sampling(py::module_ &module);

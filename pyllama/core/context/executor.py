@@ -156,12 +156,13 @@ class Executor(Closeable):
         runs, starts = step.runs, self._starts(step)
         if self._keeps_logits:
             self.sequences.keep_logits(but=[run.seq for run in runs])
-        kind, work = lib.LLAMA_PROCESS_TYPE_DECODE, [run[:3] for run in runs]
+        kind = lib.LLAMA_PROCESS_TYPE_DECODE
         if step.mode == "encode":
             self.sequences.clear()
             kind, self._encoded = lib.LLAMA_PROCESS_TYPE_ENCODE, set()
         is_simple = step.mode != "encode" and len({run.seq for run in runs}) == len(runs)
         if is_simple and all(isinstance(run.entries, list) for run in runs):
+            work = [(*run[:3], start) for run, start in zip(runs, starts, strict=True)]
             call = starmap(_native.step, [(*self._addresses, work, flags)])  # which fills it too
         else:
             fill(self._batch.pointer, runs, starts)

@@ -241,7 +241,7 @@ class Sequences:
         context, end = self._context.pointer, self.end(seq)
         batch = lib.llama_batch_ext_init(context)
         try:
-            _native.step(engine.address(context), engine.address(batch), [(seq, [0], 0)], [])
+            _native.step(engine.address(context), engine.address(batch), [(seq, [0], 0, end)], [])
         finally:
             lib.llama_memory_seq_rm(self._pointer, seq, end, -1)
             lib.llama_batch_ext_free(batch)
