@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import pyllama as pl  # which loads each name on first use, so that --help stays quick
@@ -37,15 +36,13 @@ def open_pool(sources: Mapping[str, str], **settings: Any) -> pl.LLMPool:
 
 
 def _adapting(settings: dict[str, Any]) -> Callable[[pl.LLM], None]:
-    """It takes the adapters' files out of the settings."""
-    files: list[tuple[Callable[..., Any], Any]] = [
-        (partial(pl.Adapter, progress=terminal.shows_progress()), settings.pop("loras", ())),
-        (pl.ControlVector, settings.pop("control_vectors", ())),
-    ]
+    """LoRAs become `adapters`, so that an LLM fits its sizes beside them. Vectors are added later."""
+    for source, scale in settings.pop("loras", ()):
+        scales = settings.setdefault("adapters", {})
+        scales[source] = scales.get(source, 0) + scale
+    vectors = settings.pop("control_vectors", ())
 
     def adapt(llm: pl.LLM) -> None:
-        llm.adapters = {
-            kind(llm.model, path): scale for kind, each in files for path, scale in each
-        }
+        llm.adapters |= {pl.ControlVector(llm.model, path): scale for path, scale in vectors}
 
     return adapt

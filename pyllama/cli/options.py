@@ -8,6 +8,8 @@ from pyllama.cli import flags
 
 Keywords = dict[str, Any]
 """What flags gave, on its way to a public call, which checks it."""
+Loras = tuple[tuple[str, float], ...]
+"""Sources, with their scales."""
 
 SOURCE_HELP = "A GGUF file, a safetensors folder or org/repo[:QUANT]."
 
@@ -71,15 +73,17 @@ cache_options = flags.bundle(
 )
 """More `settings`, for a model that has a cache."""
 
+lora_option = flags.many(
+    "--lora loras", "SOURCE[:SCALE]", "A LoRA, as GGUF or from PEFT.", type=_scaled_file
+)
+
 llm_options = flags.bundle(
     "llm_settings",
     flags.one("--template", "FILE|NAME", "A chat template, in place of the model's own."),
     flags.one("--projector", "SOURCE", "For images and audio."),
     flags.one("--draft", "SOURCE|none", "A smaller model that guesses ahead.", type=_draft),
     flags.one("--cache-dir", "FOLDER", "Keep what was read there, for later runs."),
-    flags.many(
-        "--lora loras", "SOURCE[:SCALE]", "A LoRA, as GGUF or from PEFT.", type=_scaled_file
-    ),
+    lora_option,
     flags.many(
         "--control-vector control_vectors", "FILE[:SCALE]", "A control vector.", type=_scaled_file
     ),

@@ -38,7 +38,7 @@ from pyllama.llm.conversations.history import History
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.loading import caching, setup
 from pyllama.llm.loading.projectors import ProjectorSource
-from pyllama.llm.loading.setup import DefaultAdapters, Draft
+from pyllama.llm.loading.setup import Draft
 from pyllama.llm.many import run_many
 from pyllama.llm.options import Options
 from pyllama.llm.results import Logprob, Reply, Score, Value
@@ -48,6 +48,7 @@ from pyllama.llm.stream import Stream
 from pyllama.runtime.jobs import Scoring
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source
+from pyllama.sources.adapters.opening import DefaultAdapters
 from pyllama.sources.opening import Model, opened
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class LLM(Closeable):
         image_max_tokens: The most, up to 16,384. Both default to the projector's.
         draft: True to guess ahead from repeated text, False, or a smaller model. A source is loaded
             with the model's `gpu_layers`, `devices` and `rpc`.
-        adapters: Those of a request that names none. A path stands for the LoRA in that file.
+        adapters: Those of a request that names none. A source stands for the `Adapter` that it opens.
         defaults: Options for every request, such as `{"seed": 1}`, but not `schema`, `tools`,
             `template`, `adapters`, `validate` or `continue_final_message`. A request with tools or a
             constraint of its own gets no default constraint.
@@ -156,7 +157,8 @@ class LLM(Closeable):
             self._media = ProjectorSource(source, model, checked.get("threads"), progress)
             owned.callback(self._media.close)
             self._media.choose(projector, seeing)
-            options = options.updated({"adapters": setup.open_adapters(model, adapters)})
+            # Before the sizes are chosen, for the memory that is then free.
+            options = options.updated({"adapters": setup.open_adapters(model, adapters, progress)})
             computing = checks.part(checked, ContextSettings)
             blueprints = setup.blueprints(
                 model, drafter, n_ctx, self.parallel, cache_tokens, computing

@@ -160,7 +160,7 @@ class LLMPool(Closeable):
 
     def _is_short_for(self, place: _Place) -> bool:
         sizes: dict[str, Any] = {
-            name: self._settings.get(name) for name in ("n_ctx", "cache_tokens")
+            name: self._settings.get(name) for name in ("n_ctx", "cache_tokens", "adapters")
         }
         settings = InspectSettings(swa_full=False) | checks.part(self._settings, InspectSettings)
         info = inspect(place.path, n_seq=min(self.parallel, 2), **sizes, **settings)

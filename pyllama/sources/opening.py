@@ -1,17 +1,21 @@
 """Opening or inspecting a model by any of its names."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
 from pyllama.core.context.inspection import InspectSettings, ModelInfo
+from pyllama.core.model.footprint import Needs
 from pyllama.core.model.model import ModelFile
 from pyllama.core.model.placement import Placement
 from pyllama.core.model.settings import ModelSettings
 from pyllama.errors import InvalidArgumentError
 from pyllama.sources import Source, resolve
+from pyllama.sources.adapters.opening import DefaultAdapters, listed, weight_bytes
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,6 +51,7 @@ def inspect(
     n_ctx: int | None = None,
     n_seq: int = 1,
     cache_tokens: int | None = None,
+    adapters: DefaultAdapters | None = None,
     progress: Progress = False,
     **settings: "Unpack[InspectSettings]",
 ) -> ModelInfo:
@@ -58,10 +63,12 @@ def inspect(
     Args:
         source: As for `Model`, as is `progress`.
         n_ctx: As for `Context`, as are `n_seq` and `cache_tokens`.
+        adapters: As for `LLM`. They are fetched, and count among the weights in `memory`.
         **settings: `ModelSettings` and `ContextSettings`.
 
     Raises:
-        ModelError: The file cannot be found, fetched or read.
+        ModelError: The file or an adapter cannot be found, fetched or read.
+        UnsupportedError: An adapter does more than the engine can honour.
 
     Example:
         ```python
@@ -70,8 +77,15 @@ def inspect(
         ```
     """
     checked = checks.checked(settings, InspectSettings, beside=checks.keywords_of(inspect))
+    changes = listed(adapters)
     path = resolve(source, progress=progress).absolute()
-    return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked)
+    extras = [partial(_with_layers, weight_bytes(each, path, progress)) for each in changes]
+    return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked, extras)
+
+
+def _with_layers(size: int, shares: Mapping[str, float]) -> Needs:
+    """An adapter's tensors are copied to the devices of the layers that they change."""
+    return Needs(copied=Counter({device: round(size * share) for device, share in shares.items()}))
 
 
 def opened(

@@ -13,7 +13,7 @@ import pyllama as pl
 from pyllama._base import machine
 from pyllama.cli import flags, terminal
 from pyllama.cli import options as shared
-from pyllama.cli.options import Keywords
+from pyllama.cli.options import Keywords, Loras
 from pyllama.errors import ModelError
 
 if TYPE_CHECKING:
@@ -28,16 +28,19 @@ _brief.maxstring, _brief.maxlist = 72, 8
 @click.option("--metadata", is_flag=True, help="Also list the file's keys, with long values cut.")
 @shared.json_option
 @flags.bundle("settings", flags.count("--n-seq", "Sequences of --n-ctx tokens each."))
+@shared.lora_option
 @shared.model_options
 @shared.cache_options
-def inspect(source: str, metadata: bool, as_json: bool, settings: Keywords) -> None:
+def inspect(
+    source: str, metadata: bool, as_json: bool, loras: Loras, settings: Keywords
+) -> None:
     """Describe a model and the memory that it needs.
 
     It loads no weights, and also says whose kernels would do each kind of work on the CPU. --json has
     the metadata whole, and sizes in bytes. A file that the engine cannot load, such as an adapter, is
     described without its memory.
     """
-    info = pl.inspect(source, progress=terminal.shows_progress(), **settings)
+    info = pl.inspect(source, adapters=dict(loras), progress=terminal.shows_progress(), **settings)
     memory = _memory(info)
     if as_json:
         terminal.show_json(

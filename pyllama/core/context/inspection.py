@@ -1,5 +1,6 @@
 """What a model is and what it would need, without loading its weights."""
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +10,15 @@ from pyllama.capi import lib
 from pyllama.core.context import parameters
 from pyllama.core.model import footprint, quantize
 from pyllama.core.model.files.header import Header
-from pyllama.core.model.footprint import Footprint
+from pyllama.core.model.footprint import HOST, Footprint, Needs
 from pyllama.core.model.kernel_choices import KernelChoice, choices
 from pyllama.core.model.loading import Loader
 from pyllama.core.model.settings import ContextSettings, ModelSettings
 from pyllama.core.native.engine import Pointer
 from pyllama.core.native.handle import delaying_exit
+
+Extra = Callable[[Mapping[str, float]], Needs]
+"""What is loaded beside a model. It is given each device's share of the model's layers."""
 
 
 class InspectSettings(ModelSettings, ContextSettings, total=False):
@@ -49,10 +53,12 @@ class ModelInfo:
         n_seq: int,
         pool: int | None,
         settings: InspectSettings,
+        extras: Sequence[Extra] = (),
     ) -> None:
         self._header = header = Header.read(path)
         self._sizes = parameters.sizes(header, n_ctx, n_seq, pool)
         self._settings = settings | {"vocab_only": False}
+        self._extras = extras
         self.path = path
         self.metadata = header.metadata
         self.architecture = header.architecture
@@ -102,9 +108,20 @@ class ModelInfo:
                 self.path, checks.part({"fit_tokens": pool, **self._settings}, ModelSettings)
             )
             with loader.shell() as shell:
+                n_layer, needs = lib.llama_model_n_layer(shell), footprint.measure(shell, params)
+                gpu_layers = loader.placement.offloaded(n_layer)
+                shares = _shares(needs, max(gpu_layers - 1, 0) / n_layer)  # the output goes first
                 return _Measured(
                     lib.llama_model_n_params(shell),
                     lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(shell)),
-                    loader.placement.offloaded(lib.llama_model_n_layer(shell)),
-                    footprint.measure(shell, params).summary(),
+                    gpu_layers,
+                    sum((extra(shares) for extra in self._extras), needs).summary(),
                 )
+
+
+def _shares(needs: Needs, offloaded: float) -> dict[str, float]:
+    """The engine does not say which GPU has a layer, so their weights stand for that."""
+    on_gpus = needs.mapped + needs.copied
+    del on_gpus[HOST]
+    shares = {gpu: offloaded * size / on_gpus.total() for gpu, size in on_gpus.items()}
+    return shares | {HOST: 1 - offloaded if shares else 1}

@@ -44,12 +44,23 @@ class _Part(NamedTuple):
     directions: Floats | None = None
 
 
+class Base(NamedTuple):
+    """The file of the model that a LoRA is for. It need not be loaded."""
+
+    name: str
+    header: Header
+
+    @classmethod
+    def of(cls, model: ModelFile) -> Base:
+        return cls(model.path.name, loaded(model).header)
+
+
 class AdapterFile(Closeable):
     """A LoRA from a local GGUF `file`, which may have been made from what is at `path`."""
 
     def __init__(self, model: ModelFile, file: Path, path: Path, name: str, digest: str) -> None:
         self.model, self.path, self.name, self.digest = model, path, name, digest
-        self.weight_bytes = read_lora(file, model, str(path)).weight_bytes
+        self.weight_bytes = read_lora(file, Base.of(model), str(path)).weight_bytes
         owner = loaded(model).handle
         with owner.lock, owner.common_lock, engine.explained():
             pointer = lib.llama_adapter_lora_init(model.handle, os.fsencode(file))
@@ -176,7 +187,7 @@ def _free(model: Handle, adapter: Pointer) -> None:
             lib.llama_adapter_lora_free(adapter)
 
 
-def read_lora(path: Path, model: ModelFile, label: str) -> Header:
+def read_lora(path: Path, model: Base, label: str) -> Header:
     """Its header, checked for what the engine does not check, and would abort at."""
     header = Header.read(path)
     if header.metadata.get("adapter.type") != "lora":
@@ -187,7 +198,7 @@ def read_lora(path: Path, model: ModelFile, label: str) -> Header:
         if header.types.get(key, kind) != kind:
             wanted = engine.string(lib.gguf_type_name(kind))
             raise ModelError(f"{label} is damaged: {key} is not of type {wanted}")
-    tensors = loaded(model).header.tensors
+    tensors = model.header.tensors
     for name, factor in header.tensors.items():
         target = name.removesuffix(".lora_a").removesuffix(".lora_b")
         base, first = tensors.get(target), header.tensors.get(f"{target}.lora_a")
@@ -198,7 +209,7 @@ def read_lora(path: Path, model: ModelFile, label: str) -> Header:
         usable = factor.size and factor.type not in _UNUSABLE_TYPES
         has_same_rank = not is_table or factor.shape[0] == first.shape[0]
         if not (usable and has_same_rank and factor.shape[2:] == base.shape[2:]):
-            raise ModelError(f"{label} does not fit {model.path.name}: {name} is unusable")
+            raise ModelError(f"{label} does not fit {model.name}: {name} is unusable")
     return header
 
 

@@ -22,7 +22,7 @@ class Footprint:
     """The memory that a model and one context take, in bytes."""
 
     weights: int
-    """Mapped or copied, and with the vocabulary."""
+    """Mapped or copied, and with the vocabulary and any adapters."""
     cache: int
     """Keys and values, and recurrent states."""
     compute: int
@@ -46,6 +46,9 @@ class Needs:
     @property
     def context(self) -> Counter[str]:
         return self.cache + self.compute
+
+    def __add__(self, other: "Needs") -> "Needs":
+        return Needs(**{part: own + vars(other)[part] for part, own in vars(self).items()})
 
     def summary(self) -> Footprint:
         weights = self.mapped + self.copied

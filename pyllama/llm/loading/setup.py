@@ -28,12 +28,10 @@ from pyllama.runtime.drafting.small_model import DraftModel, ModelDrafter
 from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.sources import Source
-from pyllama.sources.adapters.opening import Adapter
+from pyllama.sources.adapters.opening import Adapter, DefaultAdapters
 from pyllama.sources.opening import Model, opened
 
 Draft = bool | Source | Model | None
-AdapterLike = Change | str | os.PathLike[str]
-DefaultAdapters = AdapterLike | Iterable[AdapterLike] | Mapping[Any, float]
 
 # Drafters that read the target's hidden states, by their names and architectures.
 _HEADS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assistant")
@@ -56,15 +54,18 @@ def default_options(given: Mapping[str, object] | None) -> Options:
     return Options().updated(given)
 
 
-def open_adapters(model: ModelFile, given: DefaultAdapters | None) -> dict[Change, float]:
+def open_adapters(
+    model: ModelFile, given: DefaultAdapters | None, progress: Progress = False
+) -> dict[Change, float]:
     """As a request's `adapters`, but a path or a name stands for the `Adapter` that it opens."""
     if given is None:
         return {}
     with ExitStack() as on_failure:
 
         def opened(item: Any) -> Any:
-            is_path = isinstance(item, str | os.PathLike)
-            return on_failure.enter_context(Adapter(model, item)) if is_path else item
+            if not isinstance(item, str | os.PathLike):
+                return item
+            return on_failure.enter_context(Adapter(model, item, progress=progress))
 
         value: Any
         if isinstance(given, Mapping):

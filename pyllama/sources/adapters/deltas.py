@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.core.model.model import ModelFile, loaded
+from pyllama.core.model.files.header import Header
 from pyllama.errors import ModelError
 from pyllama.sources.adapters import places
 from pyllama.sources.adapters.places import Place
@@ -25,19 +25,21 @@ class Delta(NamedTuple):
     scale: float
 
 
-def write(folder: Path, deltas: Iterable[Delta], model: ModelFile) -> Path:
+def factors(deltas: Iterable[Delta], base: Header) -> list[PlannedTensor]:
     """The engine has one alpha for a file, so there is none, and each scale goes into its factor."""
     by_tensor = defaultdict(list)
     for delta in deltas:
         by_tensor[delta.place.tensor].append(delta)
-    base = loaded(model).header
-    tensors = [
+    return [
         factor
         for name, parts in by_tensor.items()
         for factor in _joined(places.whole(base, name), parts)
     ]
+
+
+def write(folder: Path, tensors: Sequence[PlannedTensor], architecture: str) -> Path:
     metadata: Metadata = {
-        "general.architecture": model.architecture,
+        "general.architecture": architecture,
         "general.type": "adapter",
         "adapter.type": "lora",
     }

@@ -6,8 +6,8 @@ from io import FileIO
 from pathlib import Path
 
 from pyllama.core.model import weights
+from pyllama.core.model.adapters import Base
 from pyllama.core.model.files.header import Header, Tensor
-from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.native.engine import Floats
 from pyllama.errors import ModelError
 from pyllama.sources.adapters import places
@@ -15,9 +15,9 @@ from pyllama.sources.adapters.deltas import Delta
 from pyllama.sources.importer.plan import PlannedTensor
 
 
-def read(path: Path, header: Header, model: ModelFile) -> Iterator[Delta]:
-    base, alpha = loaded(model).header, header.metadata.get("adapter.lora.alpha", 0)
-    misfit = f"{path} does not fit {model.path.name}"
+def read(path: Path, header: Header, model: Base) -> Iterator[Delta]:
+    base, alpha = model.header, header.metadata.get("adapter.lora.alpha", 0)
+    misfit = f"{path} does not fit {model.name}"
     # As the engine does, it passes over norms.
     factors = (name for name in header.tensors if not name.endswith("_norm.weight"))
     targets = sorted({name.removesuffix(".lora_a").removesuffix(".lora_b") for name in factors})

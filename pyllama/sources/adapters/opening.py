@@ -1,20 +1,30 @@
-"""Opening an adapter by any of its names."""
+"""Opening or measuring an adapter by any of its names."""
 
+import math
+import os
 import re
 import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
-from pyllama.core.model.adapters import AdapterFile, read_lora
+from pyllama.core.model.adapters import AdapterFile, Base, Change, read_lora
 from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import digest_of
-from pyllama.core.model.model import ModelFile, loaded
+from pyllama.core.model.model import ModelFile
 from pyllama.errors import ClosedError, ModelError
 from pyllama.sources import gguf_names
 from pyllama.sources.adapters import places
 from pyllama.sources.lookup import Source, located
 from pyllama.sources.origin import Address, fetch_gguf
+
+if TYPE_CHECKING:
+    from pyllama.sources.importer.plan import PlannedTensor
+
+AdapterLike = Change | str | os.PathLike[str]
+DefaultAdapters = AdapterLike | Iterable[AdapterLike] | Mapping[Any, float]
 
 _CONFIG = "adapter_config.json"
 _CALLED_AN_ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
@@ -46,31 +56,61 @@ class Adapter(AdapterFile):
         if model.closed:  # before a download
             raise ClosedError("this Model is closed")
         with located(path, progress) as place:
-            if (name := _gguf_file(place)) is None:
-                self._open_peft(model, place)
-            else:
-                file = fetch_gguf(place.origin, name, place.progress)
-                self._open_gguf(model, given if given.absolute() == file else file)
+            lora = _Found(place, Base.of(model))
+            if lora.peft:
+                lora.peft.require_same_tables(model)
+            digest = lora.peft.digest() if lora.peft else digest_of(lora.path)
+            own = given if given.absolute() == lora.path else lora.path
+            if lora.factors is None:
+                super().__init__(model, lora.path, own, lora.name, digest)
+                return
+            from pyllama.sources.adapters import deltas
 
-    def _open_peft(self, model: ModelFile, place: Address) -> None:
-        from pyllama.sources.adapters import deltas, peft  # the importer is slow to import
+            with tempfile.TemporaryDirectory() as folder:
+                file = deltas.write(Path(folder), lora.factors, model.architecture)
+                super().__init__(model, file, own, lora.name, digest)
 
-        saved = peft.Saved(place.origin, _CONFIG, model, place.progress)
-        label = place.origin.label
-        with tempfile.TemporaryDirectory() as folder:
-            file = deltas.write(Path(folder), saved.deltas(), model)
-            super().__init__(model, file, saved.folder, Path(label).name, saved.digest())
 
-    def _open_gguf(self, model: ModelFile, path: Path) -> None:
-        header = read_lora(path, model, str(path))
-        if _suits_as_it_is(header, loaded(model).header):
-            super().__init__(model, path, path, path.name, digest_of(path))
+def listed(given: DefaultAdapters | None) -> list[AdapterLike]:
+    wanted = "an adapter or its source, or a list or dict of them"
+    if given is None or isinstance(given, str | os.PathLike | Change):
+        return [] if given is None else [given]
+    each = list(given) if isinstance(given, Mapping) else checks.items("adapters", given, wanted)
+    if not all(isinstance(item, str | os.PathLike | Change) for item in each):
+        raise checks.invalid("adapters", wanted, given)
+    return list(each)
+
+
+def weight_bytes(adapter: AdapterLike, model: Path, progress: Progress) -> int:
+    """What it would take on the model in this file. Neither is loaded."""
+    if isinstance(adapter, Change):
+        return adapter.weight_bytes
+    with located(adapter, progress) as place:
+        lora = _Found(place, Base(model.name, Header.read(model)))
+    if lora.factors is None:
+        return Header.read(lora.path).weight_bytes
+    return 4 * sum(math.prod(factor.shape) for factor in lora.factors)
+
+
+class _Found:
+    """A LoRA on disk. It has `factors` to write, unless the engine takes its file as it is."""
+
+    def __init__(self, place: Address, base: Base) -> None:
+        self.peft = None
+        self.factors: Sequence[PlannedTensor] | None = None
+        if (name := _gguf_file(place)) is None:
+            from pyllama.sources.adapters import deltas, peft  # the importer is slow to import
+
+            self.peft = peft.Saved(place.origin, _CONFIG, base, place.progress)
+            self.path, self.name = self.peft.folder, Path(place.origin.label).name
+            self.factors = deltas.factors(self.peft.deltas(), base.header)
             return
-        from pyllama.sources.adapters import deltas, gguf_lora
+        self.path = fetch_gguf(place.origin, name, place.progress)
+        self.name, header = self.path.name, read_lora(self.path, base, str(self.path))
+        if not _suits_as_it_is(header, base.header):
+            from pyllama.sources.adapters import deltas, gguf_lora
 
-        with tempfile.TemporaryDirectory() as folder:
-            file = deltas.write(Path(folder), gguf_lora.read(path, header, model), model)
-            super().__init__(model, file, path, path.name, digest_of(path))
+            self.factors = deltas.factors(gguf_lora.read(self.path, header, base), base.header)
 
 
 def _gguf_file(place: Address) -> str | None:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import xxhash
 
 from pyllama._base.progress import Progress
+from pyllama.core.model.adapters import Base
 from pyllama.core.model.files.weight_files import digest_of
-from pyllama.core.model.model import ModelFile, loaded
+from pyllama.core.model.model import ModelFile
 from pyllama.errors import ModelError, UnsupportedError
 from pyllama.sources.adapters import modules, places, saved_tables
 from pyllama.sources.adapters.deltas import Delta
@@ -29,14 +30,14 @@ _WHOLE_WEIGHT = re.compile(r"(\.base_layer)?\.weight$")
 class Saved:
     """Making one checks all that it can without the weights, and then fetches those."""
 
-    def __init__(self, origin: Origin, config: str, model: ModelFile, progress: Progress) -> None:
-        self._label, self._model, self._base = origin.label, model, loaded(model).header
+    def __init__(self, origin: Origin, config: str, model: Base, progress: Progress) -> None:
+        self._label, self._model, self._base = origin.label, model, model.header
         file = origin.fetch([config], False) / config
         self._config = LoraConfig(Settings.read(file, f"{origin.label}/{config}"))
         if places.family(self._base) not in modules.FAMILIES:
             raise UnsupportedError(
                 f"{origin.label} is a PEFT adapter, and those are not supported for the "
-                f"architecture {model.architecture}. {MERGE}"
+                f"architecture {self._base.architecture}. {MERGE}"
             )
         if _WEIGHTS not in origin.names:
             pickled = f": {_PICKLE} is a PyTorch pickle, so save it again with PEFT"
@@ -45,6 +46,7 @@ class Saved:
             )
         self.folder = origin.fetch([_WEIGHTS], progress)
         self._pairs: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        self._tables: list[tuple[str, StoredTensor, str]] = []
         stored = safetensors.read_header(self.folder / _WEIGHTS, f"{origin.label}/{_WEIGHTS}")
         for name, tensor in sorted(stored.items()):
             self._take(name.removeprefix(_PREFIX), tensor)
@@ -53,6 +55,11 @@ class Saved:
         """Of what decides the result, so that a moved folder or a tidied config is the same adapter."""
         scales = [self._config.scale(module) for module in self._pairs]
         return xxhash.xxh3_128_hexdigest(repr((digest_of(self.folder / _WEIGHTS), scales)).encode())
+
+    def require_same_tables(self, model: ModelFile) -> None:
+        for name, tensor, table in self._tables:
+            if difference := saved_tables.difference(tensor, model, table):
+                raise self._refusal(f"it replaces {name}, which {difference}")
 
     def deltas(self) -> list[Delta]:
         if found := [delta for module in self._pairs for delta in self._deltas_of(module)]:
@@ -73,8 +80,7 @@ class Saved:
         tables = modules.projections(_WHOLE_WEIGHT.sub("", name))
         if tables not in ([places.TABLE], [places.HEAD]):
             raise self._refusal(f"{name} is no factor of a LoRA")
-        if difference := saved_tables.difference(tensor, self._model, tables[0]):
-            raise self._refusal(f"it replaces {name}, which {difference}")
+        self._tables.append((name, tensor, tables[0]))
 
     def _deltas_of(self, module: str) -> Iterator[Delta]:
         if lacking := {"A", "B"} - self._pairs[module].keys():
@@ -116,7 +122,7 @@ class Saved:
 
     def _misfit(self, reason: str) -> ModelError:
         trained = f". It was trained on {name}" if (name := self._config.base_name) else ""
-        return ModelError(f"{self._label} does not fit {self._model.path.name}: {reason}{trained}")
+        return ModelError(f"{self._label} does not fit {self._model.name}: {reason}{trained}")
 
 
 def _taken(name: str, stored: StoredTensor, order: modules.Order, axis: int) -> PlannedTensor:

@@ -20,7 +20,8 @@ pytestmark = needs_torch
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peft")
     script = "import sys, sources.references.peft_checkpoints as p; p.build(sys.argv[1])"
-    environment = os.environ | {"PYTHONPATH": str(TESTS), "HF_HUB_OFFLINE": "1"}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", script, folder]
     result = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
     assert result.returncode == 0, result.stderr[-3000:]
