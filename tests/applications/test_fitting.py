@@ -1,20 +1,25 @@
 """Defaults fit the free memory, and what cannot fit is refused with both numbers."""
 
+import io
 import json
 import re
 import shutil
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from core.helpers import feed
 from support import SMOLLM, TESTS, run_python
+from tiny.files import new_path, write
 from tiny_models import ARCHITECTURES, KINDS, N_EMBD, tiny_model
 
 import pyllama as pl
 from pyllama._base import checks, machine
+from pyllama.cli import main
 from pyllama.core.context import fitting, gauge
+from pyllama.core.model import adapters
 from pyllama.core.model.loading import Loader
 from pyllama.core.model.model import loaded
 from pyllama.core.model.settings import ContextSettings
@@ -140,6 +145,33 @@ def test_a_draft_models_cache_counts(leave):
         assert alone.n_ctx == 8192
     with pytest.warns(RuntimeWarning, match="n_ctx=4096"):
         pl.LLM(path, draft=long_model(seed=1), **sizes).close()
+
+
+@pytest.mark.filterwarnings("always:memory is short")
+def test_an_adapter_is_loaded_before_the_sizes_are_chosen(monkeypatch, capsys):
+    path, sizes = long_model(), {"parallel": 1, **ON_CPU}
+    room = int(1.2 * (need(path) + path.stat().st_size))
+    rank = room // 2 // (8 * N_EMBD)  # it takes half
+    shapes = {"a": (rank, N_EMBD), "b": (N_EMBD, rank)}
+    factors = {f"blk.0.attn_q.weight.lora_{side}": np.zeros(shapes[side], "f4") for side in shapes}
+    keys = {"general.architecture": "llama", "general.type": "adapter", "adapter.type": "lora"}
+    lora = write(new_path("large.gguf"), keys, factors)
+
+    def free():
+        held = (each for each in adapters._opened if getattr(each, "path", None) == lora)
+        return room - sum(each.weight_bytes for each in held if not each.closed)
+
+    monkeypatch.setattr(machine, "free_memory", free)
+    with pl.LLM(path, **sizes) as alone:
+        assert alone.n_ctx == 8192
+    with pytest.warns(RuntimeWarning, match="memory is short"):
+        tuned = pl.LLM(path, adapters=lora, **sizes)
+    with tuned:
+        assert tuned.n_ctx < 8192
+    flags = ["-m", str(path), "--gpu-layers=0", "--threads=1", "--lora", str(lora), "-n1"]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    assert main(["run", *flags, "Hi"]) == 0
+    assert f"memory is short: using n_ctx={tuned.n_ctx}" in capsys.readouterr().err
 
 
 def test_an_encoders_default_length_fits(leave):

@@ -2,6 +2,7 @@
 
 import pytest
 from plugin_tools import run, small
+from tiny_lora import tiny_lora
 
 import pyllama as pl
 
@@ -47,6 +48,25 @@ def test_devices_splits_and_experts(gpus):
         assert "CPU, GPU0" in refusal(pl.BackendError, pl.Model, small, devices=["GPU9"])
     """
     run(script, small("gpt-oss"))
+
+
+def test_an_adapter_is_counted_where_the_layers_are(gpus):
+    gpus("gg")
+    script = """
+        def added(**settings):
+            plain, tuned = (
+                pl.inspect(small, n_ctx=64, adapters=each, **settings).memory.by_device
+                for each in (None, arguments[0])
+            )
+            return {name: tuned[name] - plain[name] for name in tuned if tuned[name] > plain[name]}
+
+        size, layers = pl.inspect(arguments[0]).weight_bytes, pl.inspect(small).n_layer
+        assert added(tensor_split=[0, 1]) == {"GPU1": size}
+        assert added(gpu_layers=1) == {"CPU": size}  # only the output
+        half = added(devices=["GPU0"], gpu_layers=1 + layers // 2)
+        assert half == {"CPU": size // 2, "GPU0": size // 2}
+    """
+    run(script, tiny_lora())
 
 
 def test_auto_offloads_what_fits_and_a_fork_falls_back_to_the_cpu(gpus):

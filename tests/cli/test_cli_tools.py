@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 from encoders.tiny_heads import bert_file, bert_head_file
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
@@ -98,6 +99,13 @@ def test_inspect(cli):
     assert ["odd.key", "inf"] in rows
     assert ["-", "cache", f"{memory.cache / 2**20:.1f}", "MiB"] in rows
     assert out.replace("\n", "").isprintable()
+
+
+def test_inspect_counts_a_lora(cli):
+    flags = ["inspect", tiny_model("llama", vocab="test"), "--json"]
+    [plain], [tuned] = cli(*flags).records, cli(*flags, "--lora", f"{tiny_lora()}:0.5").records
+    added = tuned["memory"]["total"] - plain["memory"]["total"]
+    assert added == pl.inspect(tiny_lora()).weight_bytes > 0
 
 
 def test_inspect_describes_a_file_that_cannot_be_loaded(cli):

@@ -1,6 +1,6 @@
 """Low-rank changes to projections, written as a GGUF adapter for one model's file."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ class Delta(NamedTuple):
     a: PlannedTensor
     b: PlannedTensor
     scale: float
+    expert: int | None = None
+    """The one that it is for. Otherwise the factors are stacked as the projection is."""
 
 
 def factors(deltas: Iterable[Delta], base: Header) -> list[PlannedTensor]:
@@ -50,26 +52,36 @@ def write(folder: Path, tensors: Sequence[PlannedTensor], architecture: str) -> 
 
 def _joined(whole: Place, parts: Sequence[Delta]) -> Iterator[PlannedTensor]:
     """One pair of factors: the `a`s stacked, and each `b` in its own rows and its `a`'s columns."""
-    columns, rank = {}, 0
-    for a in dict.fromkeys(part.a for part in parts):
-        columns[a] = slice(rank, rank := rank + a.shape[-2])
-    experts = parts[0].a.shape[:-2]
+    columns: dict[PlannedTensor, tuple[int | slice, slice]] = {}
+    used: Counter[int | None] = Counter()
+    # Each expert has columns of its own, after those that all have.
+    for part in sorted(parts, key=lambda part: part.expert is not None):
+        if part.a not in columns:
+            start = sum(used[each] for each in {None, part.expert})
+            used[part.expert] += part.a.shape[-2]
+            experts = slice(None) if part.expert is None else part.expert
+            columns[part.a] = experts, slice(start, start + part.a.shape[-2])
+    rank = max(own.stop for _, own in columns.values())
 
     def read_a() -> NDArray[Any]:
-        return np.concatenate([_finite(a) for a in columns], axis=-2)
-
-    def read_b() -> NDArray[Any]:
-        joined = np.zeros((*experts, whole.outputs, rank), np.float32)
-        for place, a, b, scale in parts:
-            joined[..., place.start : place.start + place.outputs, columns[a]] += _finite(b, scale)
+        joined = np.zeros((whole.experts, rank, whole.inputs), np.float32)
+        for a, where in columns.items():
+            joined[where] = _finite(a)
         return joined
 
-    name = f"{whole.tensor}.lora_a"
+    def read_b() -> NDArray[Any]:
+        joined = np.zeros((whole.experts, whole.outputs, rank), np.float32)
+        for place, a, b, scale, _ in parts:
+            experts, own = columns[a]
+            joined[experts, place.start : place.start + place.outputs, own] += _finite(b, scale)
+        return joined
+
+    name, stack = f"{whole.tensor}.lora_a", (whole.experts,) * (whole.experts > 1)
     if whole.tensor == places.TABLE:  # the engine looks up a row of it for each token
-        yield PlannedTensor(name, (whole.inputs, rank), lambda: read_a().T)
+        yield PlannedTensor(name, (whole.inputs, rank), lambda: read_a()[0].T)
     else:
-        yield PlannedTensor(name, (*experts, rank, whole.inputs), read_a)
-    yield PlannedTensor(f"{whole.tensor}.lora_b", (*experts, whole.outputs, rank), read_b)
+        yield PlannedTensor(name, (*stack, rank, whole.inputs), read_a)
+    yield PlannedTensor(f"{whole.tensor}.lora_b", (*stack, whole.outputs, rank), read_b)
 
 
 def _finite(factor: PlannedTensor, scale: float = 1.0) -> NDArray[Any]:

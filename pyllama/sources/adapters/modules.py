@@ -27,6 +27,8 @@ _LAYER = re.compile(
     r"(?:layers|h|(?P<stack>enc|dec)oder\.block)\.(?P<number>\d+)\.(?:layer\.\d\.)?(?P<module>.+)"
 )
 _OUTSIDE_LAYERS = {"embed_tokens": places.TABLE, "wte": places.TABLE, "lm_head": places.HEAD}
+_MIXTURE = re.compile(r"^(mlp|block_sparse_moe)\.(?=experts\.)")
+_EXPERT = re.compile(r"(?<=experts\.)(\d{1,9})\.")
 _ATTENTION = ("attn_q", "attn_k", "attn_v")
 # The projections that a module's rows are, in their order.
 _IN_LAYERS: dict[str, Sequence[str]] = {
@@ -35,6 +37,12 @@ _IN_LAYERS: dict[str, Sequence[str]] = {
     **{f"mlp.{x}_proj": [f"ffn_{x}"] for x in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{x}_proj": [f"ffn_{x}_shexp"] for x in ("gate", "up", "down")},
     "mlp.shared_expert_gate": ["ffn_gate_inp_shexp"],
+    # Mixtures
+    "mlp.gate": ["ffn_gate_inp"],
+    "block_sparse_moe.gate": ["ffn_gate_inp"],
+    **{f"experts.{x}_proj": [f"ffn_{x}_exps"] for x in ("gate", "up", "down")},
+    **{f"experts.w{n}": [f"ffn_{x}_exps"] for n, x in enumerate(("gate", "down", "up"), 1)},
+    "experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],
     # Qwen3.5 and Qwen3-Next
     "linear_attn.in_proj_qkv": ["attn_qkv"],
     "linear_attn.in_proj_z": ["attn_gate"],
@@ -76,7 +84,13 @@ def projections(module: str) -> list[str]:
     if (found := _LAYER.fullmatch(own)) is None:
         return []
     layer = ".".join(filter(None, [found["stack"], "blk", found["number"]]))
-    return [f"{layer}.{part}.weight" for part in _IN_LAYERS.get(found["module"], ())]
+    own = _EXPERT.sub("", _MIXTURE.sub("", found["module"]))
+    return [f"{layer}.{part}.weight" for part in _IN_LAYERS.get(own, ())]
+
+
+def expert(module: str) -> int | None:
+    """Before version 5, transformers had modules for each expert."""
+    return int(found[1]) if (found := _EXPERT.search(module)) else None
 
 
 def output_orders(base: Header, module: str, parts: dict[str, Place]) -> list[Order]:

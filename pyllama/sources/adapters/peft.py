@@ -11,7 +11,7 @@ from pyllama.core.model.adapters import Base
 from pyllama.core.model.files.weight_files import digest_of
 from pyllama.core.model.model import ModelFile
 from pyllama.errors import ModelError, UnsupportedError
-from pyllama.sources.adapters import modules, places, saved_tables
+from pyllama.sources.adapters import experts, modules, places, saved_tables
 from pyllama.sources.adapters.deltas import Delta
 from pyllama.sources.adapters.peft_config import MERGE, LoraConfig
 from pyllama.sources.importer import safetensors
@@ -53,7 +53,7 @@ class Saved:
 
     def digest(self) -> str:
         """Of what decides the result, so that a moved folder or a tidied config is the same adapter."""
-        scales = [self._config.scale(module) for module in self._pairs]
+        scales = [self._config.scale(self._target(module)) for module in self._pairs]
         return xxhash.xxh3_128_hexdigest(repr((digest_of(self.folder / _WEIGHTS), scales)).encode())
 
     def require_same_tables(self, model: ModelFile) -> None:
@@ -82,31 +82,48 @@ class Saved:
             raise self._refusal(f"{name} is no factor of a LoRA")
         self._tables.append((name, tensor, tables[0]))
 
+    def _target(self, module: str) -> str:
+        """What the config calls it."""
+        a, b = (self._pairs[module][side].shape for side in "AB")
+        return experts.parameter(self._base, module, a, b) or self._config.target(module)
+
     def _deltas_of(self, module: str) -> Iterator[Delta]:
         if lacking := {"A", "B"} - self._pairs[module].keys():
             raise ModelError(f"{self._label} is damaged: {module} has no lora_{min(lacking)}")
         a, b = (self._pairs[module][side] for side in "AB")
-        names = modules.projections(module)
-        if obstacle := self._obstacle(names):
-            # Training on text leaves a LoRA of the vision tower at zero, where it changes nothing.
-            if all(to_float32(factor.read()).any() for factor in (a, b)):
-                raise self._refusal(f"it changes {module}, {obstacle}")
-            return
+        if experts.is_stack(module):
+            self._config.require_usual_stacks()
+        target, expert = self._target(module), modules.expert(module)
+        names = modules.projections(target.removesuffix(".weight"))
         parts = {name: place for name in names if (place := places.find(self._base, name))}
-        if len(parts) < len(names):
+        obstacle = self._obstacle(names)
+        if obstacle or len(parts) < len(names):
+            # What training never reached, as a vision tower on text, is zero and changes nothing.
+            if not all(to_float32(factor.read()).any() for factor in (b, a)):
+                return
+            if obstacle:
+                raise self._refusal(f"it changes {module}, {obstacle}")
             raise self._misfit(f"there is no place for {module}")
-        first, rank = parts[names[0]], self._config.rank(module)
-        wanted = (rank, first.inputs), (sum(place.outputs for place in parts.values()), rank)
+        first, rank = parts[names[0]], self._config.rank(target)
+        if (expert or 0) >= first.experts:
+            raise self._misfit(f"there is no place for {module}")
+        is_packed = first.experts > 1 and expert is None
+        columns = rank * first.experts if is_packed else rank
+        wanted = (columns, first.inputs), (sum(place.outputs for place in parts.values()), columns)
         if (a.shape, b.shape) != wanted:
             raise self._misfit(
                 f"the factors of {module} have the shapes {a.shape} and {b.shape}, "
                 f"but the model and a rank of {rank} imply {wanted[0]} and {wanted[1]}"
             )
-        where, scale = f"{self._label}: {module}", self._config.scale(module)
+        where, scale = f"{self._label}: {module}", self._config.scale(target)
         shared = _taken(f"{where}.lora_A", a, modules.input_order(self._base, first), axis=1)
+        shared = experts.unpacked_a(shared, first.experts) if is_packed else shared
         orders = modules.output_orders(self._base, module, parts)
         for place, rows in zip(parts.values(), orders, strict=True):
-            yield Delta(place, shared, _taken(f"{where}.lora_B", b, rows, axis=0), scale)
+            own = _taken(f"{where}.lora_B", b, rows, axis=0)
+            own = experts.unpacked_b(own, first.experts) if is_packed else own
+            own = experts.weighted(self._base, place, own, expert)
+            yield Delta(place, shared, own, scale, expert)
 
     def _obstacle(self, projections: list[str]) -> str | None:
         if not projections:

@@ -11,7 +11,7 @@ from pyllama.sources.settings import Settings
 MERGE = "Merge it into its base model with PEFT's merge_and_unload, and load that"
 
 _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_READ |= {"init_lora_weights", "ensure_weight_tying"}
+_READ |= {"init_lora_weights", "ensure_weight_tying", "target_parameters", "lora_B_layout"}
 # The file of weights shows what came of these.
 _CHOICE_OF_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
 _CHOICE_OF_TENSORS |= {"bias"}
@@ -28,12 +28,12 @@ _NEEDS = {
     "lora_bias": "it adds biases",
     "trainable_token_indices": "it replaces tokens' embeddings",
     "layer_replication": "it adds layers",
-    "target_parameters": "it changes parameters that are no modules, such as stacked experts",
     "alora_invocation_tokens": "an activated LoRA applies to only some tokens",
 }
 # Others, such as PiSSA and OLoRA, take their first values out of the model's own weights.
 _PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _MATCH_SECONDS = 1.0
+_UNSLOTH = "unsloth_"  # its keys only note how it trained
 
 
 class LoraConfig:
@@ -45,6 +45,29 @@ class LoraConfig:
         self._is_stabilized = settings.get("use_rslora", bool, False)
         self.ties_tables = settings.get("ensure_weight_tying", bool, False)
         self.base_name = settings.values.get("base_model_name_or_path")
+        self._parameters = tuple(f".{name}" for name in settings.get("target_parameters", list, []))
+
+    def target(self, module: str) -> str:
+        """The name that patterns are matched with: a router's is that of its weight."""
+        return f"{module}.weight" if f".{module}.weight".endswith(self._parameters) else module
+
+    def require_usual_stacks(self) -> None:
+        """The factors of stacked experts have been packed in other orders, with the same shapes."""
+        settings = self._settings
+        notes = (*settings.values, *settings.section("auto_mapping").values)
+        unstated = "unstated" if any(key.startswith(_UNSLOTH) for key in notes) else "rank_major"
+        if (layout := settings.get("lora_B_layout", str, unstated)) != "rank_major":
+            raise UnsupportedError(
+                f"{settings.where}: Unsloth's LoRAs of experts are supported only with a "
+                f"lora_B_layout of 'rank_major', and here it is {layout:.80}. "
+                "Merge it into its base model with Unsloth, and load that"
+            )
+        version = settings.get("peft_version", str, "")
+        if [int(number) for number in regex.findall(r"\d{1,9}", version)[:3]] < [0, 19, 1]:
+            raise UnsupportedError(
+                f"{settings.where}: target_parameters on experts need a peft_version of 0.19.1 or "
+                f"later. {MERGE}"
+            )
 
     def rank(self, module: str) -> int:
         key = self._ranks.first_match(module)
@@ -97,6 +120,6 @@ def _require_plain_lora(settings: Settings) -> None:
     for key in sorted(settings.values.keys() - _READ - _CHOICE_OF_TENSORS - _WITHOUT_EFFECT):
         if settings.values[key] and key in _NEEDS:
             raise refusal(key, _NEEDS[key])
-        if settings.values[key]:
+        if settings.values[key] and not key.startswith(_UNSLOTH):
             advice = f"If it does not, remove the key. {MERGE.replace('Merge', 'Or else merge')}"
             raise refusal(key, "it may change the arithmetic", advice)

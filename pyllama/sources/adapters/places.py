@@ -16,6 +16,7 @@ class Place(NamedTuple):
     """The first of its rows."""
     outputs: int
     inputs: int
+    experts: int = 1
 
 
 def family(base: Header) -> str:
@@ -29,13 +30,15 @@ def find(base: Header, name: str) -> Place | None:
     for joint, parts in _joints(base, layer + dot):
         if part in parts:
             start = sum(list(parts.values())[: list(parts).index(part)])
-            return Place(joint, start, parts[part], base.tensors[joint].shape[0])
+            return whole(base, joint)._replace(start=start, outputs=parts[part])
     return whole(base, name) if name in base.tensors else None
 
 
 def whole(base: Header, name: str) -> Place:
-    inputs, outputs = base.tensors[name].shape[:2]
-    return Place(name, 0, inputs, outputs) if name == TABLE else Place(name, 0, outputs, inputs)
+    inputs, outputs, experts = base.tensors[name].shape[:3]
+    if name == TABLE:
+        return Place(name, 0, inputs, outputs)
+    return Place(name, 0, outputs, inputs, experts)
 
 
 def _joints(base: Header, layer: str) -> Iterator[tuple[str, dict[str, int]]]:
@@ -48,14 +51,12 @@ def _joints(base: Header, layer: str) -> Iterator[tuple[str, dict[str, int]]]:
     # A query of these comes with the gate of its head.
     queries = shape("attn_output")[0] * (2 if base.architecture in GATED_DELTA_NETS else 1)
     keys = (shape("attn_qkv")[1] - queries) // 2
-    inner, values, heads = (
-        shape("ffn_down")[0],
-        shape("ssm_out")[0],
-        shape("ssm_beta_alpha")[1] // 2,
-    )
+    inner, of_expert = shape("ffn_down")[0], shape("ffn_down_exps")[0]
+    values, heads = shape("ssm_out")[0], shape("ssm_beta_alpha")[1] // 2
     for joint, parts in {
         "attn_qkv": {"attn_q": queries, "attn_k": keys, "attn_v": keys},
         "ffn_up": {"ffn_gate": inner, "ffn_up": inner},
+        "ffn_gate_up_exps": {"ffn_gate_exps": of_expert, "ffn_up_exps": of_expert},
         "attn_qkv_gate": {"attn_qkv": shape("attn_qkv_gate")[1] - values, "attn_gate": values},
         "ssm_beta_alpha": {"ssm_beta": heads, "ssm_alpha": heads},
     }.items():

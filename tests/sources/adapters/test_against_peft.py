@@ -46,7 +46,7 @@ def test_the_logits_are_pefts(built, name):
         plain = error(llm, built / "bases" / base)
         adapted = error(llm, lora, adapters=pl.Adapter(llm.model, lora))
         left_out = error(llm, lora)
-    assert max(plain, adapted) < (0.02 if base == "gemma4" else 0.003)  # its base is that far off
+    assert max(plain, adapted) < (0.02 if "gemma4" in base else 0.003)  # its base is that far off
     assert left_out > 0.1
 
 

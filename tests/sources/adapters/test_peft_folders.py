@@ -202,7 +202,7 @@ def test_tensors_that_cannot_be_honoured_are_named(base, model, tmp_path):
     for name in (f"{QUERY}.base_layer.bias", f"{QUERY}.lora_magnitude_vector", "model.norm.weight"):
         with pytest.raises(pl.UnsupportedError, match=name):
             pl.Adapter(model, save(tmp_path / "lora", pairs, {name: row}))
-    for name in ("model.vision_tower.layers.0.self_attn.q_proj", "layers.0.mlp.experts.0.up_proj"):
+    for name in ("model.vision_tower.layers.0.self_attn.q_proj", "model.per_layer_model_projection"):
         with pytest.raises(pl.UnsupportedError, match=name):
             pl.Adapter(model, save(tmp_path / "lora", pairs | {name: pairs[QUERY]}))
     tied = Base(tmp_path / "tied", tie_word_embeddings=True)
@@ -216,8 +216,9 @@ def test_what_changes_nothing_is_accepted(base, tmp_path):
     pairs = base.factors()
     a, b = pairs[QUERY]
     saved = {name.replace("model.", "model.language_model."): pair for name, pair in pairs.items()}
-    saved["model.visual.qkv"] = a, 0 * b
+    saved["model.visual.qkv"] = saved["model.layers.7.self_attn.k_proj"] = a, 0 * b
     idle = {"bias": "all", "use_dora": False, "modules_to_save": [], "use_next_years_variant": None}
+    idle |= {"unsloth_training_method": "qlora", "auto_mapping": {"unsloth_fixed": True}}
     lora = save(tmp_path / "lora", saved, lora_dropout=0.1, ensure_weight_tying=True, **idle)
     config = lora / "adapter_config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b", ", b",\r\n"))
@@ -327,3 +328,28 @@ def test_the_command_takes_a_repository_and_needs_no_torch(base, hub, tmp_path):
             for each in ({pl.Adapter(llm.model, "org/tuned"): 1.5}, [])
         )
     assert json.loads(printed)["text"] == tuned != plain
+
+
+def test_inspect_counts_what_the_engine_then_holds(base, model, hub, tmp_path):
+    def weights(adapters):
+        return pl.inspect(base.source, adapters=adapters, n_ctx=64).memory.weights
+
+    pairs, plain = base.factors(), weights(None)
+    hub.publish("org/tuned", save(tmp_path / "lora", pairs, dtype="BF16"))
+    some = {module: pair for module, pair in pairs.items() if module.endswith("v_proj")}
+    file = save_gguf(tmp_path / "lora.gguf", some)
+    sizes = [sum(a.nbytes + b.nbytes for a, b in each.values()) for each in (pairs, some)]
+    opened = pl.Adapter(model, "org/tuned")
+    assert weights("org/tuned") - plain == weights(opened) - plain == sizes[0]
+    assert weights({"org/tuned": 0.5, file: 1}) - plain == sum(sizes)
+    with pytest.raises(pl.InvalidArgumentError, match="adapters"):
+        weights([file, 5])
+    with pytest.raises(pl.UnsupportedError, match="use_dora"):
+        weights(save(tmp_path / "dora", pairs, use_dora=True))
+
+
+def test_an_llm_reports_its_adapters_download(model, base, hub, tmp_path):
+    hub.publish("org/tuned", save(tmp_path / "lora", base.factors()))
+    seen = []
+    pl.LLM(model, n_ctx=64, adapters="org/tuned", progress=seen.append).close()
+    assert seen[-1:] == [1]

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import itertools
 import sys
 import warnings
 from pathlib import Path
@@ -53,6 +54,9 @@ GEMMA4 = GEMMA | {
     "top_k_experts": 2,
     "moe_intermediate_size": 32,
 }
+SHARED_KEYS = {"num_hidden_layers": 4, "layer_types": 2 * GEMMA4["layer_types"]}
+SHARED_KEYS |= {"num_kv_shared_layers": 2, "attention_k_eq_v": True, "enable_moe_block": False}
+SHARED_KEYS |= {"num_global_key_value_heads": 2}
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 QWEN3_TOWER = TOWER | {"out_hidden_size": 64, "deepstack_visual_indexes": [0]}
 T5 = {"vocab_size": 640, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4}
@@ -79,6 +83,8 @@ BASES = {
     "qwen3, ours": ("Qwen3ForCausalLM", WIDE, None),
     "qwen3": ("Qwen3ForCausalLM", WIDE, []),
     "qwen3moe": ("Qwen3MoeForCausalLM", WIDE | EXPERTS, []),
+    "qwen3moe, joined": ("Qwen3MoeForCausalLM", WIDE | EXPERTS, ["--fuse-gate-up-exps"]),
+    "mixtral": ("MixtralForCausalLM", SIZES | {"num_local_experts": 4}, []),
     "qwen2vl": (
         "Qwen2_5_VLForConditionalGeneration",
         seeing(SIZES | {"num_attention_heads": 2}, TOWER | {"out_hidden_size": 64}),
@@ -93,6 +99,7 @@ BASES = {
     "gemma": ("GemmaForCausalLM", GEMMA, []),
     "gemma2": ("Gemma2ForCausalLM", GEMMA | {"query_pre_attn_scalar": 32}, []),
     "gemma3": ("Gemma3ForCausalLM", GEMMA | {"query_pre_attn_scalar": 32}, []),
+    "gemma4, shared keys": ("Gemma4ForCausalLM", GEMMA4 | SHARED_KEYS, []),
     "gemma4": ("Gemma4ForCausalLM", GEMMA4, []),
     "phi2": ("PhiForCausalLM", SIZES | {"num_key_value_heads": 4, "intermediate_size": 256}, []),
     "phi3": (
@@ -110,6 +117,8 @@ BASES = {
     "flan-t5, ours": ("T5ForConditionalGeneration", T5 | {"feed_forward_proj": "gated-gelu"}, None),
 }
 USUAL = ["q_proj", "v_proj", "down_proj"]
+MLP = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 PATTERNS = {
     "rank_pattern": {"layers.0.self_attn.q_proj": 7, "q_proj": 2, r"^model\.layers\.1\.mlp\..*": 5},
     "alpha_pattern": {"layers.1.self_attn.v_proj": 3, "down_proj": 20.5, "proj": 99},
@@ -127,6 +136,23 @@ LORAS = {
     "embeddings and head": ("llama, ours", {"target_modules": ["embed_tokens", "lm_head"]}),
     "scaled embeddings": ("granitemoe", {"target_modules": ["embed_tokens"]}),
     "an untrained tower": ("qwen3vl", {"target_modules": ["q_proj", "qkv"]}),
+    **{
+        f"experts of {base}": (base, STACKS | {"target_modules": []})
+        for base in ("qwen3moe, joined", "qwen3vlmoe", "qwen35moe", "qwen3next", "gemma4", "mixtral")
+    },
+    "experts, as modules are named": ("qwen3moe", {"target_modules": MLP}),
+    "experts, all-linear": ("qwen3moe", {"target_modules": "all-linear"}),
+    "experts and router, by patterns": (
+        "qwen3moe",
+        {
+            "target_parameters": ["mlp.gate.weight", "1.mlp.experts.down_proj", "gate_up_proj"],
+            "rank_pattern": {"0.mlp.experts.gate_up_proj": 3, "gate.weight": 2},
+            "alpha_pattern": {"down_proj": 11, "1.mlp.gate.weight": 9},
+            "use_rslora": True,
+        },
+    ),
+    "each expert apart": ("qwen3moe", {}),
+    "each expert apart, joined": ("qwen3moe, joined", {}),
     "bfloat16": ("qwen3, ours", {}),
     "float16": ("llama", {}),
 }
@@ -138,7 +164,6 @@ REFUSED = {
     "lora_bias": ("qwen2", {"lora_bias": True, "target_modules": ["q_proj"]}, "lora_bias"),
     "pissa": ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
     "tokens": ("llama", {"trainable_token_indices": [0]}, "trainable_token_indices"),
-    "experts": ("qwen3moe", {"target_parameters": ["experts.down_proj"]}, "target_parameters"),
     "tied head": ("gemma3", {"target_modules": ["lm_head"]}, "lm_head.*one tensor"),
     "a trained tower": ("qwen3vl", {"target_modules": ["q_proj", "qkv"]}, r"visual.*qkv"),
 }
@@ -161,7 +186,8 @@ def build(folder):
             convert(converter, saved, flags)
         for name, (own, keywords, *_) in (LORAS | REFUSED).items():
             if own == base:
-                save_lora(Path(folder, "loras", name), model, keywords)
+                save = save_experts_apart if "apart" in name else save_lora
+                save(Path(folder, "loras", name), model, keywords)
 
 
 def save_base(folder, kind, config):
@@ -175,9 +201,11 @@ def save_base(folder, kind, config):
     torch.manual_seed(0)
     cls = getattr(transformers, kind)
     model = cls(cls.config_class(**copy.deepcopy(config))).eval()
-    for weight in model.parameters():
+    for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.normal_(0, 0.05 if "T5" in kind else 0.12)
+        elif "per_expert_scale" in name:
+            weight.uniform_(0.3, 3)
     if "T5" in kind:  # for its tokenizer
         write_family(folder, "t5")
     else:
@@ -238,6 +266,26 @@ def save_lora(folder, base, keywords):
         weight.data = weight.data.to(dtype)
     model.save_pretrained(folder)
     np.save(folder / "logits.npy", logits)
+
+
+def save_experts_apart(folder, base, _keywords):
+    """As it was saved when each expert had modules of its own. peft still loads that."""
+    import copy
+
+    import peft
+    import torch
+    from safetensors.torch import save_file
+
+    wide, narrow, factors = base.config.hidden_size, base.config.moe_intermediate_size, {}
+    sizes = {"gate_proj": (wide, narrow), "up_proj": (wide, narrow), "down_proj": (narrow, wide)}
+    for layer, expert, part in itertools.product(range(2), range(4), sizes):
+        module = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{part}"
+        factors[f"{module}.lora_A.weight"] = 0.1 * torch.randn(4, sizes[part][0])
+        factors[f"{module}.lora_B.weight"] = 0.1 * torch.randn(sizes[part][1], 4)
+    peft.LoraConfig(r=4, lora_alpha=6, target_modules=list(sizes)).save_pretrained(folder)
+    save_file(factors, folder / "adapter_model.safetensors")
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
+    np.save(folder / "logits.npy", last_logits(model))
 
 
 def last_logits(model):
