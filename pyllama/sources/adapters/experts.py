@@ -4,9 +4,9 @@ import re
 from io import FileIO
 from typing import Any
 
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from pyllama.capi import lib
 from pyllama.core.model import weights
 from pyllama.core.model.files.header import Header
 from pyllama.errors import UnsupportedError
@@ -54,12 +54,12 @@ def weighted(base: Header, place: Place, b: PlannedTensor, expert: int | None) -
     scales = base.tensors.get(place.tensor.replace(".weight", ".scale"))
     if not (scales and base.architecture == "gemma4" and ".ffn_down_exps." in place.tensor):
         return b
-    if base.tensors[place.tensor].type == lib.GGML_TYPE_NVFP4:  # the file has only their product
+    if base.tensors[place.tensor].type == GGMLQuantizationType.NVFP4:  # which scales them too
         raise UnsupportedError(f"{b.name} is not supported on experts in NVFP4. {MERGE}")
 
     def read() -> NDArray[Any]:
         with FileIO(scales.file) as file:
             each = weights.read_rows(file, scales, [0]).reshape(-1, 1, 1)
-        return b.read() * (each if expert is None else each[expert])
+        return b.read() * (each if expert is None else each[expert : expert + 1, 0])
 
     return PlannedTensor(b.name, b.shape, read)

@@ -39,7 +39,7 @@ _IN_LAYERS: dict[str, Sequence[str]] = {
     "mlp.shared_expert_gate": ["ffn_gate_inp_shexp"],
     # Mixtures
     "mlp.gate": ["ffn_gate_inp"],
-    "block_sparse_moe.gate": ["ffn_gate_inp"],
+    **{f"block_sparse_moe.{x}": ["ffn_gate_inp"] for x in ("gate", "router", "router.layer")},
     **{f"experts.{x}_proj": [f"ffn_{x}_exps"] for x in ("gate", "up", "down")},
     **{f"experts.w{n}": [f"ffn_{x}_exps"] for n, x in enumerate(("gate", "down", "up"), 1)},
     "experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],

@@ -202,7 +202,10 @@ def test_tensors_that_cannot_be_honoured_are_named(base, model, tmp_path):
     for name in (f"{QUERY}.base_layer.bias", f"{QUERY}.lora_magnitude_vector", "model.norm.weight"):
         with pytest.raises(pl.UnsupportedError, match=name):
             pl.Adapter(model, save(tmp_path / "lora", pairs, {name: row}))
-    for name in ("model.vision_tower.layers.0.self_attn.q_proj", "model.per_layer_model_projection"):
+    for name in (
+        "model.vision_tower.layers.0.self_attn.q_proj",
+        "model.per_layer_model_projection",
+    ):
         with pytest.raises(pl.UnsupportedError, match=name):
             pl.Adapter(model, save(tmp_path / "lora", pairs | {name: pairs[QUERY]}))
     tied = Base(tmp_path / "tied", tie_word_embeddings=True)

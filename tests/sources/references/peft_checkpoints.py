@@ -83,7 +83,6 @@ BASES = {
     "qwen3, ours": ("Qwen3ForCausalLM", WIDE, None),
     "qwen3": ("Qwen3ForCausalLM", WIDE, []),
     "qwen3moe": ("Qwen3MoeForCausalLM", WIDE | EXPERTS, []),
-    "qwen3moe, joined": ("Qwen3MoeForCausalLM", WIDE | EXPERTS, ["--fuse-gate-up-exps"]),
     "mixtral": ("MixtralForCausalLM", SIZES | {"num_local_experts": 4}, []),
     "qwen2vl": (
         "Qwen2_5_VLForConditionalGeneration",
@@ -95,6 +94,11 @@ BASES = {
     "qwen35": ("Qwen3_5ForCausalLM", QWEN35, ["--no-mtp"]),
     "qwen35, joined": ("Qwen3_5ForCausalLM", QWEN35, ["--no-mtp", "--fuse-qkv"]),
     "qwen35moe": ("Qwen3_5MoeForCausalLM", QWEN35 | SHARED, ["--no-mtp"]),
+    "qwen35moe, joined": (
+        "Qwen3_5MoeForCausalLM",
+        QWEN35 | SHARED,
+        ["--no-mtp", "--fuse-gate-up-exps"],
+    ),
     "qwen3next": ("Qwen3NextForCausalLM", DELTA_NET | SHARED, ["--no-mtp"]),
     "gemma": ("GemmaForCausalLM", GEMMA, []),
     "gemma2": ("Gemma2ForCausalLM", GEMMA | {"query_pre_attn_scalar": 32}, []),
@@ -138,7 +142,7 @@ LORAS = {
     "an untrained tower": ("qwen3vl", {"target_modules": ["q_proj", "qkv"]}),
     **{
         f"experts of {base}": (base, STACKS | {"target_modules": []})
-        for base in ("qwen3moe, joined", "qwen3vlmoe", "qwen35moe", "qwen3next", "gemma4", "mixtral")
+        for base in ("qwen35moe, joined", "qwen3vlmoe", "qwen3next", "gemma4", "mixtral")
     },
     "experts, as modules are named": ("qwen3moe", {"target_modules": MLP}),
     "experts, all-linear": ("qwen3moe", {"target_modules": "all-linear"}),
@@ -151,8 +155,11 @@ LORAS = {
             "use_rslora": True,
         },
     ),
+    "granite's experts and router": (
+        "granitemoe",
+        {"target_parameters": [*STACKS["target_parameters"], "router.weight"]},
+    ),
     "each expert apart": ("qwen3moe", {}),
-    "each expert apart, joined": ("qwen3moe, joined", {}),
     "bfloat16": ("qwen3, ours", {}),
     "float16": ("llama", {}),
 }
