@@ -58,7 +58,8 @@ class Job:
         if slot := cache.lease(self.claim()):
             self.slot, self.is_seated = slot, True
             self._search.clear()
-            slot.cuts |= {span.start for span in self.spans if span.start > len(slot.held)}
+            edges = (edge for span in self.spans for edge in (span.start, span.stop))
+            slot.cuts |= {edge for edge in edges if edge > len(slot.held)}
 
     def unseat(self) -> None:
         self.is_seated = self.is_streaming = False

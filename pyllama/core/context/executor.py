@@ -195,7 +195,7 @@ class Executor(Closeable):
         has_logits = self.gives_logits and not encoded
         indices: list[int] = []
         end = 0
-        for seq, entries, outputs, stand_ins in step.runs:
+        for seq, entries, outputs, stand_ins, _ in step.runs:
             end += len(entries)
             outputs = len(entries) if traits.embeds else outputs  # the engine insists
             indices += range(end - outputs, end)
@@ -220,10 +220,7 @@ class Executor(Closeable):
         if self.traits.has_state:  # states are shuffled within a step, even those not in it
             self.sequences.clear()
         for run, start in reversed(list(zip(step.runs, starts, strict=True))):
-            self.sequences[run.seq].logits = None
-            self.sequences.remove_or_erase(run.seq, start)
-            if self.sequences.end(run.seq) < start:
-                self.sequences.erase(run.seq)
+            self.sequences.undo(run.seq, start + self.sequences[run.seq].lag)
 
     def _failure(self, status: int | None, size: int) -> Exception:
         reason = engine.reason()

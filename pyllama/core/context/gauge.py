@@ -47,6 +47,7 @@ def at_most(model: ModelFile, params: Pointer) -> int:
     # Doubled, for the architectures that cache more than keys and values.
     cache = 2 * (2 * model.n_layer * row * value_bytes + 64) * params.n_ctx
     states = 4096 * model.n_layer * model.n_embd * params.n_seq_max if has_state else 0
+    states *= 1 + params.n_rs_seq
     for_each_token = 2 * (heads + 2) * span + len(model.vocab) + 64 * model.n_embd
     logits = len(model.vocab) * params.n_seq_max
     return int(cache + states + 4 * (params.n_ubatch * for_each_token + logits))

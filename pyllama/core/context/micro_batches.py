@@ -47,7 +47,7 @@ def _read(executor: Executor, step: Step) -> None:
 def _divide(runs: Sequence[Run], size: int) -> Iterator[list[Run]]:
     part: list[Run] = []
     room = size
-    for seq, entries, outputs, _ in runs:
+    for seq, entries, outputs, *_ in runs:
         for start in range(room - size, len(entries), size):
             piece = entries[max(start, 0) : start + size]
             later = max(len(entries) - start - size, 0)

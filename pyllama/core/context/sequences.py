@@ -19,7 +19,7 @@ _PERISHABLE = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 class Sequences:
-    """The caller holds the context's lock, and has checked the numbers."""
+    """The caller holds the context's lock, and has checked the numbers, which count tokens."""
 
     def __init__(self, context: Handle, traits: Traits, outputs: Outputs) -> None:
         self._context, self._traits, self._outputs = context, traits, outputs
@@ -38,16 +38,20 @@ class Sequences:
         return self._pointer
 
     def end(self, seq: int) -> int:
-        """Asked of the engine, whose memory a user of `pyllama.capi` may have changed."""
-        return lib.llama_memory_seq_pos_max(self.pointer, seq) + 1
+        """Asked of the engine if it can tell, since a user of `pyllama.capi` may change its memory."""
+        memory = self.pointer
+        return self.length(seq) if self[seq].lag else lib.llama_memory_seq_pos_max(memory, seq) + 1
 
-    def next_position(self, seq: int) -> int:
+    def length(self, seq: int) -> int:
         """From the record if it can tell, since each call of the engine lets go of the GIL."""
         tokens = self[seq].tokens
         return self.end(seq) if tokens is None else len(tokens)
 
+    def next_position(self, seq: int) -> int:
+        return self.length(seq) - self[seq].lag
+
     def reconcile(self, seq: int) -> None:
-        if self.next_position(seq) != self.end(seq):
+        if self.length(seq) != self.end(seq):
             self[seq].tokens = None
 
     def positions(self, seq: int) -> Positions:
@@ -81,6 +85,8 @@ class Sequences:
             return self.end(seq)
         if not (self._traits.window and (span := self.span(seq)).start):
             return 0
+        if self[seq].lag:  # the window is measured in positions
+            return self.end(seq)
         positions = self.positions(seq)
         if not (dropped := positions.searchsorted(span.start)):
             return 0
@@ -91,6 +97,7 @@ class Sequences:
 
     def reach(self, seq: int, length: int) -> int:
         """The length that `rewind` would leave."""
+        length = self[seq].boundary(length)
         if not length or length >= self.rewind_limit(seq):
             return length
         return max((c.position for c in self[seq].checkpoints if c.position <= length), default=0)
@@ -102,10 +109,36 @@ class Sequences:
             self.go_back(seq, next(c for c in self[seq].checkpoints if c.position == length))
         else:
             self.remove_or_erase(seq, length)
-        return self.next_position(seq)
+        return self.length(seq)
+
+    def take_back(self, seq: int, length: int, before: Checkpoint | None) -> int:
+        """As `rewind`, just after a step. A state has the engine's snapshots, or what it was `before`."""
+        record = self[seq]
+        if before:
+            self.go_back(seq, before)
+        elif self._traits.undo_depth and self._remove_from(seq, length):
+            record.cut(length)
+            record.is_rolled_back = True
+        else:
+            self.rewind(seq, length)
+        return self.length(seq)
+
+    def undo(self, seq: int, length: int) -> None:
+        """Remove what a step that stopped half way has left after the first `length` tokens."""
+        length = self[seq].boundary(length)
+        if self[seq].lag and not self._traits.window:
+            self._remove_from(seq, length)
+            self[seq].cut(length)
+        elif self[seq].lag:
+            self.erase(seq)
+        self[seq].logits = None
+        self.remove_or_erase(seq, length)
+        if self.end(seq) < length:
+            self.erase(seq)
 
     def branch(self, source: int, target: int, length: int) -> int:
         """As `rewind`, on a copy."""
+        length = self[source].boundary(length)
         if source != target:
             is_direct = length >= self.rewind_limit(source)
             self.copy(source, target, 0, length if is_direct else self.end(source))
@@ -120,7 +153,7 @@ class Sequences:
     def go_back(self, seq: int, checkpoint: Checkpoint, logits: Floats | None = None) -> None:
         """If that fails, the sequence is left empty."""
         if self._write(seq, checkpoint.blob, _PERISHABLE):
-            lib.llama_memory_seq_rm(self.pointer, seq, checkpoint.position, -1)
+            self._remove_from(seq, checkpoint.position)
             self[seq].cut(checkpoint.position)
             self[seq].logits = logits
 
@@ -155,7 +188,7 @@ class Sequences:
         if self._traits.window:
             positions = self.positions(seq)
             self._require_window(seq, kept := positions[positions < start], kept)
-        self._remove_cells(seq, start, stop)
+        self._remove_cells(seq, self[seq].position(start), stop)
         self[seq].cut(start)
         return None if self.end(seq) else self.erase(seq)
 
@@ -169,14 +202,15 @@ class Sequences:
         self.erase(target)
         if not len(kept):
             return
-        lib.llama_memory_seq_cp(
-            self.pointer, source, target, *((start, stop) if partial else (-1, -1))
-        )
-        copy = self[target]
+        if record.is_rolled_back:  # a copy would get the state from before that
+            self._unshare(source, _PERISHABLE)
+        part = (start, record.position(stop)) if partial else (-1, -1)
+        lib.llama_memory_seq_cp(self.pointer, source, target, *part)
+        is_prefix = record.tokens is not None and start == 0
+        self._records[target] = copy = Record((record.tokens or [])[:stop] if is_prefix else None)
         record.shares_cells = copy.shares_cells = True
         copy.logits = record.logits if stop == end else None
-        if record.tokens is not None and start == 0:
-            copy.tokens = record.tokens[:stop]
+        if is_prefix:
             copy.checkpoints = [each for each in record.checkpoints if each.position <= stop]
         else:
             copy.edit(kept)
@@ -213,9 +247,9 @@ class Sequences:
 
     def replace(self, seq: int, blob: Blob, length: int, record: Record) -> bool:
         """A failure leaves the sequence empty."""
-        if is_whole := self._write(seq, blob, WHOLE) and self.end(seq) == length:
-            self._records[seq] = record
-        else:
+        is_whole = self._write(seq, blob, WHOLE)
+        self._records[seq] = record
+        if not (is_whole := is_whole and self.end(seq) == length):
             self.erase(seq)
         return is_whole
 
@@ -224,12 +258,16 @@ class Sequences:
         done = lib.llama_state_seq_set_data_ext(self._context.pointer, source, len(blob), seq, part)
         if not done:  # the engine can fail half way
             self.erase(seq)
+        self[seq].is_rolled_back = False
         return bool(done)
 
     def _unshare(self, seq: int, part: int) -> None:
         with engine.explained():
             if not self._write(seq, self.read(seq, part), part):
                 raise EngineError(f"sequence {seq} was lost in copying: {engine.reason()}")
+
+    def _remove_from(self, seq: int, length: int) -> bool:
+        return lib.llama_memory_seq_rm(self.pointer, seq, self[seq].position(length), -1)
 
     def _remove_cells(self, seq: int, start: int, stop: int) -> None:
         if not lib.llama_memory_seq_rm(self.pointer, seq, start, stop):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from pyllama.capi import _native, lib
+from pyllama.core.media.grid import Grid, coordinates
 from pyllama.core.model.adapters import Blend
 from pyllama.core.native import engine
 from pyllama.core.native.engine import Floats, Pointer
@@ -22,6 +23,7 @@ class Run(NamedTuple):
     outputs: int
     stand_ins: list[int] | None = None
     """The negative tokens by which a prompt knows entries that are input embeddings."""
+    grid: Grid | None = None
 
 
 class Step(NamedTuple):
@@ -46,9 +48,12 @@ def starts_of(runs: Sequence[Run], end_of: Callable[[int], int]) -> list[int]:
 
 def fill(batch: Pointer, runs: Sequence[Run], starts: Sequence[int]) -> None:
     lib.llama_batch_ext_clear(batch)
-    target = engine.address(batch)
-    for (seq, entries, outputs, _), start in zip(runs, starts, strict=True):
-        if isinstance(entries, list):
-            _native.add_tokens(target, entries, seq, start, outputs)
+    target, first = engine.address(batch), 0
+    for run, start in zip(runs, starts, strict=True):
+        if isinstance(run.entries, list):
+            _native.add_tokens(target, run.entries, run.seq, start, run.outputs)
         else:
-            _native.add_embeddings(target, entries, seq, start, outputs)
+            _native.add_embeddings(target, run.entries, run.seq, start, run.outputs)
+        if run.grid is not None:
+            _native.place_on_grid(target, first, coordinates(run.grid, start))
+        first += len(run.entries)

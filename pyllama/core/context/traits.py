@@ -25,6 +25,8 @@ class Traits:
     window_is_tight: bool
     """Whether the sliding window has less memory than the pool."""
     can_move: bool
+    undo_depth: int
+    """How many tokens a state can take back, just after a step that read one more at most."""
     first_token: int | None
     """With an encoder, the token from which the decoder starts."""
     embeds: bool
@@ -41,7 +43,7 @@ class Traits:
 
     @property
     def has_state(self) -> bool:
-        """If so, a step cannot be taken back, and stopping one costs every sequence."""
+        """If so, going back takes a saved state, and stopping a step costs every sequence."""
         return self.kind in WITH_STATE
 
     @property
@@ -72,6 +74,7 @@ def traits_of(model: ModelFile, context: Pointer, params: Pointer, n_ctx: int) -
         window=window,
         window_is_tight=window > 0 and window_is_smaller and not params.swa_full,
         can_move=not (learned or parts.has_encoder or kind in (*WITH_STATE, "none")),
+        undo_depth=lib.llama_n_rs_seq(context),
         first_token=_first_token(model) if parts.has_encoder else None,
         embeds=params.embeddings,
         pools=pools,

@@ -75,7 +75,8 @@ class PromptCache:
         if self._uses_checkpoints and slot.claim and slot.claim.is_shared:
             gap = held - max((each.position for each in slot.checkpoints), default=0)
             is_due = is_streaming and (gap >= checkpoints.SPACING or held == slot.claim.n_prompt)
-            if gap > 0 and (is_due or held in slot.cuts):
+            is_sound = gap > 0 and self._sequences[slot.seq].boundary(held) == held
+            if is_sound and (is_due or held in slot.cuts):
                 self._add_checkpoint(slot, slot.claim.n_prompt)
         if slot.cuts:
             slot.cuts = {cut for cut in slot.cuts if cut > held}
