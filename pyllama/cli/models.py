@@ -36,15 +36,13 @@ def open_pool(sources: Mapping[str, str], **settings: Any) -> pl.LLMPool:
 
 
 def _adapting(settings: dict[str, Any]) -> Callable[[pl.LLM], None]:
-    """It takes the adapters' files out of the settings."""
-    files = [
-        (pl.Adapter, settings.pop("loras", ())),
-        (pl.ControlVector, settings.pop("control_vectors", ())),
-    ]
+    """LoRAs become `adapters`, so that an LLM fits its sizes beside them. Vectors are added later."""
+    for source, scale in settings.pop("loras", ()):
+        scales = settings.setdefault("adapters", {})
+        scales[source] = scales.get(source, 0) + scale
+    vectors = settings.pop("control_vectors", ())
 
     def adapt(llm: pl.LLM) -> None:
-        llm.adapters = {
-            kind(llm.model, path): scale for kind, each in files for path, scale in each
-        }
+        llm.adapters |= {pl.ControlVector(llm.model, path): scale for path, scale in vectors}
 
     return adapt
