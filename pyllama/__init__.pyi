@@ -16,6 +16,7 @@ from .core.context.state import State as State
 from .core.media.audio import Audio as Audio
 from .core.media.image import Image as Image
 from .core.media.projector import Modalities as Modalities
+from .core.media.video import Video as Video
 from .core.model.adapters import ControlVector as ControlVector
 from .core.model.footprint import Footprint as Footprint
 from .core.native.devices import Device as Device

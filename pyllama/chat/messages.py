@@ -8,8 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from pyllama._base import checks
-from pyllama.chat.media_parts import Inline, from_part
-from pyllama.core.media.image import Image
+from pyllama.chat.media_parts import Inline, from_part, size_of
 from pyllama.core.media.media import Media
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 
@@ -37,14 +36,16 @@ def decoded(messages: list[Message], limit: int | None = None) -> list[Message]:
     A few kilobytes can hold a vast image, so together they may take only `limit` bytes.
     """
     limit, size = limit or MAX_MEDIA_BYTES, 0
+
+    def charge(label: str, more: int) -> None:
+        nonlocal size
+        if (size := size + more) > limit:
+            raise InvalidArgumentError(
+                f"{label} takes the decoded media over the limit of {limit:,} bytes"
+            )
+
     for parts in _part_lists(messages):
-        for index, part in enumerate(parts):
-            if isinstance(part, Inline):
-                parts[index] = part.decode()
-                if (size := size + _size(parts[index])) > limit:
-                    raise InvalidArgumentError(
-                        f"{part.label} takes the decoded media over the limit of {limit:,} bytes"
-                    )
+        parts[:] = [part.decode(charge) if isinstance(part, Inline) else part for part in parts]
     return messages
 
 
@@ -59,7 +60,7 @@ def has_media(prompt: object) -> bool:
 
 def require_decodable(messages: list[Message]) -> None:
     """That `decoded` would take their media back, if they were written inline."""
-    size = sum(_size(p) for parts in _part_lists(messages) for p in parts if isinstance(p, Media))
+    size = sum(size_of(p) for parts in _part_lists(messages) for p in parts if isinstance(p, Media))
     if size > MAX_MEDIA_BYTES:
         raise InvalidArgumentError(
             f"the media take {size:,} bytes, and a file may hold {MAX_MEDIA_BYTES:,}"
@@ -68,10 +69,6 @@ def require_decodable(messages: list[Message]) -> None:
 
 def _part_lists(messages: list[Message]) -> Iterator[list[Any]]:
     return (m["content"] for m in messages if isinstance(m["content"], list))
-
-
-def _size(media: Any) -> int:
-    return int((media.pixels if isinstance(media, Image) else media.samples).nbytes)
 
 
 def copied(messages: Messages) -> list[Message]:
@@ -180,7 +177,7 @@ def _part(name: str, part: Any) -> Message | Media | Inline:
     if isinstance(part, str):
         part = {"type": "text", "text": part}
     if not isinstance(part, Mapping) or "type" not in part:
-        raise checks.invalid(name, "a str, an Image, an Audio or a dict with a type", part)
+        raise checks.invalid(name, "a str, an Image, an Audio, a Video or a dict with a type", part)
     if part["type"] != "text":
         return from_part(name, part)
     return {"type": "text", "text": _text(f"{name}.text", part.get("text"))}

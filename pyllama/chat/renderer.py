@@ -137,7 +137,9 @@ class Renderer:
             return Prompt(prompt, [*tokenizer.prompt(prompt), *closing])
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | Media):
             for part in (part for part in prompt if not isinstance(part, str | Media)):
-                raise checks.invalid("each part of a prompt", "a str, an Image or an Audio", part)
+                raise checks.invalid(
+                    "each part of a prompt", "a str, an Image, an Audio or a Video", part
+                )
             return self._with_media(prompt, tokenizer.part, salt)
         if not isinstance(prompt, Prompt):
             return Prompt("", tokenizer.prompt(prompt))

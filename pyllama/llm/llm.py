@@ -22,7 +22,9 @@ from pyllama.core.context.state import State, data_of
 from pyllama.core.media.audio import Audio
 from pyllama.core.media.image import Image
 from pyllama.core.media.media import Media
-from pyllama.core.media.projector import Modalities, ProjectorSettings
+from pyllama.core.media.needs import ProjectorSettings
+from pyllama.core.media.projector import Modalities
+from pyllama.core.media.video import Video
 from pyllama.core.model.adapters import Change
 from pyllama.core.model.model import Kind
 from pyllama.core.model.settings import ContextSettings, TaskSettings
@@ -36,9 +38,9 @@ from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
 from pyllama.llm.conversations.history import History
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
-from pyllama.llm.loading import caching, setup
+from pyllama.llm.loading import caching, drafting, projectors, setup
+from pyllama.llm.loading.drafting import Draft
 from pyllama.llm.loading.projectors import ProjectorSource
-from pyllama.llm.loading.setup import Draft
 from pyllama.llm.many import run_many
 from pyllama.llm.options import Options
 from pyllama.llm.results import Logprob, Reply, Score, Value
@@ -83,8 +85,9 @@ class LLM(Closeable):
         projector_gpu: False keeps the projector on the CPU.
         image_min_tokens: The fewest tokens to which an image is scaled, unless its size is fixed.
         image_max_tokens: The most, up to 16,384. Both default to the projector's.
-        draft: True to guess ahead from repeated text, False, or a smaller model. A source is loaded
-            with the model's `gpu_layers`, `devices` and `rpc`.
+        draft: What guesses ahead, which changes no token. True is repeats in the text, and the model's
+            own MTP head if it has one. `"ngram"` is repeats alone, and False is nothing. A source is
+            an MTP, EAGLE-3 or DFlash head, or a smaller model, and is placed as the model is.
         adapters: Those of a request that names none. A source stands for the `Adapter` that it opens.
         defaults: Options for every request, such as `{"seed": 1}`, but not `schema`, `tools`,
             `template`, `adapters`, `validate` or `continue_final_message`. A request with tools or a
@@ -148,22 +151,28 @@ class LLM(Closeable):
         seeing = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
         options = setup.default_options(defaults)
         template = None if template is None else source_of(template)
-        self._cancellations = 0
+        self._cancellations, self._progress = 0, progress
 
         with ExitStack() as owned:
-            loading = checked if isinstance(source, Model) else {**room, **checked}
+            loading = checked
+            if not isinstance(source, Model):
+                loading = {**room, **setup.room_for_projector(source, projector, seeing), **checked}
             self.model = model = opened(source, loading, progress, owned)
-            drafter = setup.open_draft(draft, model, progress, owned)
+            guesser = drafting.open_guesser(draft, source, model, progress, owned)
             self._media = ProjectorSource(source, model, checked.get("threads"), progress)
             owned.callback(self._media.close)
-            self._media.choose(projector, seeing)
+            choice = projectors.resolved(projector, progress)
             # Before the sizes are chosen, for the memory that is then free.
             options = options.updated({"adapters": setup.open_adapters(model, adapters, progress)})
-            computing = checks.part(checked, ContextSettings)
             blueprints = setup.blueprints(
-                model, drafter, n_ctx, self.parallel, cache_tokens, computing
+                model,
+                guesser,
+                (n_ctx, self.parallel, cache_tokens),
+                checks.part(checked, ContextSettings),
+                self._media.needs(choice, seeing),
             )
-            start = functools.partial(starter.start, blueprints, drafts=bool(drafter))
+            self._media.choose(choice, seeing, blueprints[0].step_size)
+            start = functools.partial(starter.start, blueprints, guesser)
             self._host = Host(start, model, owned, at_exit=True)
         self._runner = Runner(self._host, options, template, self._media)
         self.n_ctx = self._runner.traits.positions
@@ -217,9 +226,9 @@ class LLM(Closeable):
 
         A request that is encoding media at that moment may get `ClosedError`.
         """
-        _ = self._host.worker
+        n_ubatch = self._host.worker.executor.traits.n_ubatch
         settings = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
-        self._media.choose(projector, settings)
+        self._media.choose(projectors.resolved(projector, self._progress), settings, n_ubatch)
 
     def chat(
         self,
@@ -427,8 +436,8 @@ class LLM(Closeable):
         """Give the prompt that `complete` would read."""
         return self._runner.renderer().tokenized(prompt)
 
-    def embed_media(self, media: Image | Audio, *, normalize: Norm = False) -> Floats:
-        """Give the rows that the model reads in place of an image or audio, without their markup.
+    def embed_media(self, media: Image | Audio | Video, *, normalize: Norm = False) -> Floats:
+        """Give the rows that the model reads in place of a medium, without their markup.
 
         Args:
             media: What to encode. `Batch.add_embeddings` takes the result, which is float32.
@@ -440,7 +449,7 @@ class LLM(Closeable):
         """
         renderer, norm = self._runner.renderer(), norms.checked(normalize)
         spans = renderer.project(
-            checks.instance("media", media, Media, "an Image or an Audio")
+            checks.instance("media", media, Media, "an Image, an Audio or a Video")
         ).spans
         return norms.apply(np.concatenate([span.rows for span in spans]), norm)
 

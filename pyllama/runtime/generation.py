@@ -23,7 +23,7 @@ class Generation(Job):
         self._picker, self._constraint = request.picker, request.constraint
         self._vocab, self._n_ctx, self._limits = vocab, n_ctx, request.limits
         limits = request.limits
-        self.max_draft = 0 if request.spans else min(limits.max_draft, MAX_DRAFT)
+        self.max_draft = min(limits.max_draft, MAX_DRAFT)
         self._stops = StopFilter([stop.encode() for stop in limits.stop])
         self._picker.accept([token for token in self.tokens if token >= 0], prompt=True)
         self._end = self.n_prompt + (math.inf if limits.max_tokens is None else limits.max_tokens)

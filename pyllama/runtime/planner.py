@@ -8,13 +8,14 @@ from typing import NamedTuple
 from pyllama.core.context.step import Flag, Mode, Run, Step
 from pyllama.core.context.traits import Traits
 from pyllama.core.media.projector import Span
+from pyllama.runtime.drafting.drafter import Terms
 from pyllama.runtime.grants import Demand, shared_out
 from pyllama.runtime.jobs import Job
-from pyllama.runtime.request import MAX_DRAFT
 
 _MAX_ROWS = 64  # of logits for one job in one step: each is as long as the vocabulary
 _SHORT_STEP = 64  # tokens: sooner finished than the cache, which stopping may cost, is read again
 _WORTH_STOPPING = 16  # tokens in a step, for a job of a higher priority
+_WORTH_A_PASS = 8  # drafted tokens, for which the engine reads all the weights once more
 _SLICE = 32  # steps: changing adapters makes the engine plan its graph anew
 
 
@@ -22,7 +23,7 @@ class Plan(NamedTuple):
     step: Step
     jobs: list[Job]
     """One for each run."""
-    drafted: int
+    drafted: list[int]
     """How many tokens at the end of each run are guesses."""
     flags: list[Flag]
     """Of every job that stopping the step would harm."""
@@ -49,7 +50,8 @@ class Planner:
         if self._traits.has_state and priority < self._highest:  # such a step cannot be stopped
             n_ubatch = min(n_ubatch, max(_SHORT_STEP, len(jobs)))
         grants = shared_out([Demand(_demand(job), job.is_streaming) for job in jobs], n_ubatch)
-        drafts = _drafts(jobs, n_ubatch) or [[]] * len(jobs)
+        drafts = _drafts(jobs, n_ubatch - sum(grants), is_even=self._traits.has_state)
+        drafted = list(map(len, compress(drafts, grants)))
         runs = list(starmap(_run, compress(zip(jobs, grants, drafts, strict=True), grants)))
         step = Step(runs, jobs[0].request.adapters, _mode(jobs[0]))
         jobs, size = list(compress(jobs, grants)), sum(grants)
@@ -57,7 +59,7 @@ class Planner:
             flags = [job.channel.flag for job in running] if size > _SHORT_STEP else []
         else:
             flags = [job.channel.flag for job in jobs] + [outranked] * (size > _WORTH_STOPPING)
-        return Plan(step, jobs, len(drafts[0]), flags, priority)
+        return Plan(step, jobs, drafted, flags, priority)
 
     def _whose_turn(self, running: list[Job]) -> list[Job]:
         if len(running) == 1:
@@ -117,19 +119,28 @@ def _run(job: Job, count: int, draft: list[int]) -> Run:
     tokens = job.tokens[held : held + count] + draft
     outputs = max(held + len(tokens) - job.wanted + 1, 0)
     if span := _span(job):
-        return Run(job.slot.seq, span.rows[held - span.start :][:count], outputs, tokens)
+        part = slice(held - span.start, held - span.start + count)
+        grid = None if span.grid is None else span.grid[part]
+        return Run(job.slot.seq, span.rows[part], outputs, tokens, grid)
     return Run(job.slot.seq, tokens, outputs)
 
 
-def _drafts(jobs: Sequence[Job], n_ubatch: int) -> list[list[int]]:
-    """Of one length, since attention is much slower over runs that differ. Or none at all."""
-    drafts, length = [], min(MAX_DRAFT, n_ubatch // len(jobs) - 1)
-    for job in jobs:
-        length = min(length, job.max_draft, job.max_length - len(job.tokens) - 1)
-        is_current = job.is_streaming and len(job.tokens) - len(job.slot.held) == 1
-        if not (job.drafter and is_current and length > 0):
-            return []
-        drafts.append(job.drafter.propose(job.tokens, length, len(jobs), job.channel.flag))
-        if not (length := len(drafts[-1])):
-            return []
-    return [draft[:length] for draft in drafts]
+def _drafts(jobs: Sequence[Job], room: int, *, is_even: bool) -> list[list[int]]:
+    """With a state, runs of each length take a pass of their own, so drafts are made `even`."""
+    current = [job.is_streaming and len(job.tokens) - len(job.slot.held) == 1 for job in jobs]
+    streams, drafts = sum(current), list[list[int]]()
+    least = _WORTH_A_PASS if is_even and streams < len(jobs) else 1
+    for job, is_current in zip(jobs, current, strict=True):
+        draft: list[int] = []
+        if job.drafter and is_current:
+            most = min(room // streams, job.max_draft, job.max_length - len(job.tokens) - 1)
+            if most >= least:
+                draft = job.drafter.propose(
+                    job.tokens, Terms(least, most, streams, job.channel.flag)
+                )
+        least = _WORTH_A_PASS if is_even and not draft else least
+        drafts.append(draft)
+    if not is_even:
+        return drafts
+    length = min((len(draft) for draft in drafts if len(draft) >= least), default=0)
+    return [draft[:length] if len(draft) >= length else [] for draft in drafts]

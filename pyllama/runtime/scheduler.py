@@ -1,7 +1,6 @@
 """Continuous batching. Each step is admit, plan, run and apply, and only the worker takes one."""
 
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 
@@ -12,7 +11,7 @@ from pyllama.errors import ClosedError, ContextFullError
 from pyllama.runtime import admission
 from pyllama.runtime.cache.prefixes import common_prefix
 from pyllama.runtime.cache.prompt_cache import PromptCache
-from pyllama.runtime.drafting.drafter import Drafter
+from pyllama.runtime.drafting.drafts import Drafts
 from pyllama.runtime.jobs import Job, Next
 from pyllama.runtime.line import Line
 from pyllama.runtime.planner import Plan, Planner
@@ -21,15 +20,13 @@ from pyllama.runtime.planner import Plan, Planner
 class Scheduler:
     """The caller holds the executor's lock."""
 
-    def __init__(
-        self, executor: Executor, cache: PromptCache, new_drafter: Callable[[], Drafter] | None
-    ) -> None:
+    def __init__(self, executor: Executor, cache: PromptCache, drafts: Drafts) -> None:
         self.executor, self.cache = executor, cache
         self.queue = Line[Job]()
         self.admitted: list[Job] = []
         """Oldest first. One that is not seated is waiting for a prefix."""
         self._planner = Planner(executor.traits)
-        self._new_drafter = new_drafter
+        self._drafts = drafts
         self._left_out: Job | None = None
         """The head of the queue, if it has to wait until a job ends."""
         self._priority, self._outranked = 0, Flag(suffices=True)
@@ -52,6 +49,8 @@ class Scheduler:
         return True
 
     def _run(self, plan: Plan) -> None:
+        runs = plan.step.runs
+        self._drafts.before(runs, plan.drafted)
         try:
             outputs = self.executor.run(plan.step, plan.flags)
         except ContextFullError:
@@ -60,10 +59,13 @@ class Scheduler:
                     raise
                 self._set_aside()
             return
+        if not outputs:
+            return
+        self._drafts.after(runs, is_wanted=any(job.drafter for job in plan.jobs))
         end = 0
-        for job, run in zip(plan.jobs, plan.step.runs, strict=True) if outputs else ():
+        for job, run, drafted in zip(plan.jobs, runs, plan.drafted, strict=True):
             end += len(run.entries)
-            self._apply(job, run, plan.drafted, self.executor.outputs, end - run.outputs)
+            self._apply(job, run, drafted, outputs, end - run.outputs)
 
     def clear_cache(self) -> None:
         self._let_ended_go()
@@ -116,7 +118,7 @@ class Scheduler:
         except Exception as error:
             job.channel.end(_for_reader(error))
         if job.is_seated:
-            job.drafter = self._new_drafter() if self._new_drafter and job.max_draft else None
+            job.drafter = self._drafts.drafter(job.slot.seq, job.tokens) if job.max_draft else None
             if not (tally := job.channel.tally).started:
                 tally.started = perf_counter()
                 tally.cached_tokens = min(len(job.slot.held), job.n_prompt)
@@ -149,12 +151,11 @@ class Scheduler:
         if drafted:
             job.channel.tally.drafted_tokens += drafted
             job.channel.tally.accepted_tokens += drafted - (end - right)
+            if not self._drafts.settle(run, drafted, end - right):
+                job.is_streaming, job.drafter = False, None
         if verdict is Next.RESTART:  # it keeps its place, and the next step seats it again
             self.executor.sequences.rewind(run.seq, common_prefix(held, job.tokens))
             return self._unseat(job)
-        if drafted and right < end and self.executor.sequences.rewind(run.seq, right) < right:
-            job.is_streaming = False
-            job.drafter = self._new_drafter = None  # a wrong draft costs too much here
         return self.cache.advance(job.slot, is_streaming=job.is_streaming)
 
     def _observe(self, job: Job, outputs: Outputs, row: int) -> Next:

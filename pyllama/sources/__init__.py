@@ -6,7 +6,7 @@ The hub client and the importer are slow to import, so they load on first use.
 from pathlib import Path
 
 from pyllama._base.progress import Progress
-from pyllama.sources import models, projectors
+from pyllama.sources import companions, models
 from pyllama.sources.export import convert, quantize
 from pyllama.sources.lookup import Source, located
 from pyllama.sources.stock import CachedModel, cached_models, remove_cached
@@ -51,4 +51,4 @@ def resolve_projector(source: Source, *, progress: Progress = False) -> Path | N
     itself. A safetensors model's is converted at F16 and cached, which needs the `convert` extra.
     """
     with located(source, progress, as_last_seen=True) as place:
-        return projectors.find(place)
+        return companions.projector(place)

@@ -41,13 +41,16 @@ class Conversion:
         files = layout.read_by_importer if self._is_ours else layout.read_by_upstream
         self._descriptions = files(origin.names)
 
-    def cached(self, progress: Progress) -> Path:
+    def entry(self) -> Path:
+        """Where the cache has the result, or will have it."""
         version = self._origin.version(self._descriptions)
         if not self._is_ours:
             version += engine.version()
         kind = f"mmproj-{self._kind}" if self._projector else self._kind
-        entry = cache.entry(self._origin.label, version, kind)
-        if not entry.exists():
+        return cache.entry(self._origin.label, version, kind)
+
+    def cached(self, progress: Progress) -> Path:
+        if not (entry := self.entry()).exists():
             cache.fill(entry, self.prepare(progress))
         cache.note_label(entry, self._origin.label)
         return entry

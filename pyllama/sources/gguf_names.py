@@ -31,6 +31,10 @@ def is_projector(name: str) -> bool:
     return is_gguf(name) and "mmproj" in PurePosixPath(name).name.lower()
 
 
+def is_mtp_head(name: str) -> bool:
+    return is_gguf(name) and PurePosixPath(name).name.lower().startswith("mtp-")
+
+
 def shards(name: str) -> list[str]:
     """Every file of the model that `name` is a part of, in order."""
     match = _SHARD.fullmatch(name)
@@ -59,9 +63,9 @@ def kind_of(name: str) -> str | None:
 
 
 def title_of(name: str) -> str:
-    """A file's name less its quantization: the same for a model's versions and projectors."""
+    """A file's name less its quantization: the same for a model's versions and companions."""
     stem = _SHARD.sub(r"\g<stem>\g<suffix>", PurePosixPath(name).name).upper()
-    return re.sub(r"\.GGUF$|MMPROJ|[\W_]", "", _KIND.sub("", stem))
+    return re.sub(r"\.GGUF$|MMPROJ|^MTP-|[\W_]", "", _KIND.sub("", stem))
 
 
 def choose(candidates: Sequence[str], kind: str | None, where: str) -> str:

@@ -100,6 +100,9 @@ class _Repository:
                 report(1.0)
         return Path(str(self._cached(names[0]))).parents[names[0].count("/")]
 
+    def at_hand(self, name: str) -> Path | None:
+        return Path(path) if (path := self._cached(name)) else None
+
     def widened(self, name: str) -> tuple[Origin, str]:
         return replace(self, prefix=""), self.prefix + name
 

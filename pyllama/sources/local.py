@@ -80,5 +80,8 @@ class _Folder:
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         return self._path
 
+    def at_hand(self, name: str) -> Path | None:
+        return self._path / name
+
     def widened(self, name: str) -> tuple[Origin, str]:
         return self, name

@@ -4,17 +4,20 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
-from pyllama.core.context.inspection import InspectSettings, ModelInfo
-from pyllama.core.model.footprint import Needs
+from pyllama.core.context.inspection import Extra, InspectSettings, ModelInfo
+from pyllama.core.media import needs
+from pyllama.core.media.needs import ProjectorSettings
+from pyllama.core.model.footprint import HOST, Needs
 from pyllama.core.model.model import ModelFile
 from pyllama.core.model.placement import Placement
 from pyllama.core.model.settings import ModelSettings
 from pyllama.errors import InvalidArgumentError
-from pyllama.sources import Source, resolve
+from pyllama.sources import Source, resolve, resolve_projector
 from pyllama.sources.adapters.opening import DefaultAdapters, listed, weight_bytes
 
 if TYPE_CHECKING:
@@ -52,6 +55,7 @@ def inspect(
     n_seq: int = 1,
     cache_tokens: int | None = None,
     adapters: DefaultAdapters | None = None,
+    projector: Source | bool | None = None,
     progress: Progress = False,
     **settings: "Unpack[InspectSettings]",
 ) -> ModelInfo:
@@ -64,10 +68,12 @@ def inspect(
         source: As for `Model`, as is `progress`.
         n_ctx: As for `Context`, as are `n_seq` and `cache_tokens`.
         adapters: As for `LLM`. They are fetched, and count among the weights in `memory`.
+        projector: A source, or True for the model's own if it has one. It is fetched, and counts in
+            `memory` with the scratch space for its largest image.
         **settings: `ModelSettings` and `ContextSettings`.
 
     Raises:
-        ModelError: The file or an adapter cannot be found, fetched or read.
+        ModelError: The file, an adapter or the projector cannot be found, fetched or read.
         UnsupportedError: An adapter does more than the engine can honour.
 
     Example:
@@ -79,13 +85,27 @@ def inspect(
     checked = checks.checked(settings, InspectSettings, beside=checks.keywords_of(inspect))
     changes = listed(adapters)
     path = resolve(source, progress=progress).absolute()
-    extras = [partial(_with_layers, weight_bytes(each, path, progress)) for each in changes]
+    extras: list[Extra] = [
+        partial(_with_layers, weight_bytes(each, path, progress)) for each in changes
+    ]
+    if projector:
+        own = projector is True
+        found = resolve_projector(source if projector is True else projector, progress=progress)
+        if found := found or (None if own else resolve(cast(Source, projector), progress=progress)):
+            extras.append(partial(_with_projector, found, trial=checked.get("trial", True)))
     return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked, extras)
 
 
 def _with_layers(size: int, shares: Mapping[str, float]) -> Needs:
     """An adapter's tensors are copied to the devices of the layers that they change."""
     return Needs(copied=Counter({device: round(size * share) for device, share in shares.items()}))
+
+
+def _with_projector(path: Path, shares: Mapping[str, float], *, trial: bool) -> Needs:
+    memory = needs.measured(path, ProjectorSettings(gpu=len(shares) > 1), trial=trial).memory
+    device = max(memory, key=memory.__getitem__, default=HOST)
+    weights = Counter({device: needs.header_of(path).weight_bytes})
+    return Needs(copied=weights, compute=Counter(memory) - weights)
 
 
 def opened(

@@ -29,6 +29,9 @@ class Origin(Protocol):
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         """Bring these files to disk, and give the folder that holds them."""
 
+    def at_hand(self, name: str) -> Path | None:
+        """The file, if it is on disk already."""
+
     def widened(self, name: str) -> "tuple[Origin, str]":
         """All that was published together with this file, and its name there."""
 

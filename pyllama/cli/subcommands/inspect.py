@@ -29,10 +29,16 @@ _brief.maxstring, _brief.maxlist = 72, 8
 @shared.json_option
 @flags.bundle("settings", flags.count("--n-seq", "Sequences of --n-ctx tokens each."))
 @shared.lora_option
+@click.option("--projector", metavar="SOURCE", help="Count this projector too, or this model's.")
 @shared.model_options
 @shared.cache_options
 def inspect(
-    source: str, metadata: bool, as_json: bool, loras: Loras, settings: Keywords
+    source: str,
+    metadata: bool,
+    as_json: bool,
+    loras: Loras,
+    projector: str | None,
+    settings: Keywords,
 ) -> None:
     """Describe a model and the memory that it needs.
 
@@ -40,7 +46,13 @@ def inspect(
     the metadata whole, and sizes in bytes. A file that the engine cannot load, such as an adapter, is
     described without its memory.
     """
-    info = pl.inspect(source, adapters=dict(loras), progress=terminal.shows_progress(), **settings)
+    info = pl.inspect(
+        source,
+        adapters=dict(loras),
+        projector=projector,
+        progress=terminal.shows_progress(),
+        **settings,
+    )
     memory = _memory(info)
     if as_json:
         terminal.show_json(

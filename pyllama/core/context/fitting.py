@@ -37,9 +37,15 @@ class Blueprint(NamedTuple):
     undo_depth: int = 0
     """How many snapshots of a state to keep, where the engine can."""
 
+    @property
+    def step_size(self) -> int:
+        return int(_quiet(self).n_ubatch)
+
     def params(self, overrides: ContextSettings | None = None) -> Pointer:
         settings = self.settings | (overrides or {})
-        params = parameters.build(loaded(self.model).header, self.n_seq, self.cache_tokens, settings)
+        params = parameters.build(
+            loaded(self.model).header, self.n_seq, self.cache_tokens, settings
+        )
         # With less room than this, the engine aborts when it divides a batch.
         params.n_rs_seq = self.undo_depth if params.n_ubatch > 2 * (self.undo_depth + 1) else 0
         return params
@@ -66,16 +72,21 @@ def ladder(model: ModelFile, n_ctx: int | None, n_seq: int, pool: int | None) ->
 
 
 def choose(
-    choices: Sequence[Sizes], blueprints: Callable[[Sizes], list[Blueprint]]
+    choices: Sequence[Sizes],
+    blueprints: Callable[[Sizes], list[Blueprint]],
+    reserved: Mapping[str, int] | None = None,
 ) -> list[Blueprint]:
-    """The first that fit with room to spare, or else those that need the least."""
+    """The first that fit with room to spare, or else those that need the least.
+
+    What is `reserved` on each device will be loaded later.
+    """
     wanted = blueprints(choices[0])
     models = [loaded(each.model) for each in wanted]
     if len(choices) == 1 or any(model.settings.get("vocab_only") for model in models):
         return wanted
     free = room.free_on(gpu for model in models for gpu in model.loader.placement.gpus)
     most = sum(each.model.weight_bytes + at_most(each.model, _quiet(each)) for each in wanted)
-    if most <= _HEADROOM * min(free.values()):
+    if most + (later := Counter(reserved)).total() <= _HEADROOM * min(free.values()):
         return wanted
 
     tried: list[tuple[Sizes, Counter[str]]] = []
@@ -83,7 +94,7 @@ def choose(
         for choice in choices:
             needed, mapped = _measure(gauge, blueprints(choice))
             tried.append((choice, needed))
-            if not room.short_of(needed, _budget(free, mapped)):
+            if not room.short_of(needed + later, _budget(free, mapped)):
                 break
     chosen, needed = min(tried, key=lambda each: each[1].total())
     spelled = ", ".join(f"{name}={value}" for name, value in chosen.items())

@@ -112,7 +112,7 @@ class Sequences:
         return self.length(seq)
 
     def take_back(self, seq: int, length: int, before: Checkpoint | None) -> int:
-        """As `rewind`, just after a step. A state has the engine's snapshots, or what it was `before`."""
+        """As `rewind`, just after a step, by the engine's snapshots or to the state `before`."""
         record = self[seq]
         if before:
             self.go_back(seq, before)

@@ -42,4 +42,4 @@ def coordinates(grid: Grid, position: int) -> NDArray[np.int32]:
 
 
 def _advance(stand_in: int) -> int:
-    return ~stand_in & (2**_ADVANCE_BITS - 1)
+    return ~stand_in & ((1 << _ADVANCE_BITS) - 1)

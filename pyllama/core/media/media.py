@@ -1,4 +1,4 @@
-"""What images and audio have in common."""
+"""What images, sounds and videos have in common."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ File = str | os.PathLike[str] | bytes
 
 
 class Media:
-    """An `Image` or an `Audio`."""
+    """An `Image`, an `Audio` or a `Video`."""
 
     digest: str
     """A hash of its content."""

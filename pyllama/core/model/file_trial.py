@@ -7,6 +7,7 @@ from typing import Literal
 
 from pyllama.backends import trials
 from pyllama.core.model.files.header import Header
+from pyllama.core.model.heads import HeadFile
 from pyllama.core.native import engine
 from pyllama.errors import ModelError
 
@@ -20,14 +21,23 @@ class TriedModel:
 
     def __init__(self, role: Literal["model", "vocabulary"], path: Path, header: Header) -> None:
         self._path, self._identity = path, trials.identity(path)
-        _require_passed(role, path, header)
+        require_passed(role, path, header)
 
     def try_projector(self, path: Path, header: Header) -> None:
-        _require_passed("projector", path, header)
+        require_passed("projector", path, header)
         if self._is_unchanged():  # or the projector would be blamed for another file's faults
             seconds = _SECONDS + header.weight_bytes // _SLOWEST_READ
             # If the engine declines the pair, the real load will say why.
             _refusal([trials.TrialRecord(path, "media")], ["media", path, self._path], seconds)
+
+    def try_head(self, head: HeadFile) -> None:
+        if not self._is_unchanged():
+            raise ModelError(f"{self._path} has changed, so no draft head can be tried with it")
+        record = trials.TrialRecord(head.path, "head", self._identity)
+        if (
+            reason := _refusal([record], ["head", head.path, self._path, head.kind], _SECONDS)
+        ) is not None:
+            raise ModelError(f"the draft head {head.path} does not fit {self._path.name}: {reason}")
 
     def _is_unchanged(self) -> bool:
         with suppress(OSError):
@@ -35,7 +45,7 @@ class TriedModel:
         return False
 
 
-def _require_passed(role: str, path: Path, header: Header) -> None:
+def require_passed(role: str, path: Path, header: Header) -> None:
     files = {path, *(tensor.file for tensor in header.tensors.values())}
     records = [trials.TrialRecord(file, role) for file in files]
     if (reason := _refusal(records, [role, path], _SECONDS)) is not None:

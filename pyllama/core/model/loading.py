@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pyllama._base.progress import Report
 from pyllama.capi import _native, ffi, lib
-from pyllama.core.model import corrections, footprint, room
+from pyllama.core.model import corrections, footprint, heads, room
 from pyllama.core.model.file_trial import TriedModel
 from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import WeightFiles
@@ -35,6 +35,8 @@ class Loader:
         if settings.get("trial", True):
             self.tried = TriedModel("model" if whole else "vocabulary", path, self.header)
         self.placement = Placement(settings)
+        self.head = self._own_head() if whole else None
+        self.placement.params.load_mtp = self.head is not None
         self._overrides = corrections.overrides(self.header)
         self.placement.params.kv_overrides = self._overrides
         copying = (
@@ -90,6 +92,14 @@ class Loader:
             yield pointer
         finally:
             lib.llama_model_free(pointer)
+
+    def _own_head(self) -> heads.HeadFile | None:
+        """A model runs well without one that the engine cannot use."""
+        with suppress(ModelError):
+            if (head := heads.inside(self.path, self.header)) and self.tried:
+                self.tried.try_head(head)
+            return head
+        return None
 
     def _params(self) -> Pointer:
         return ffi.new("struct llama_model_params *", self.placement.params[0])

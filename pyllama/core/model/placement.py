@@ -68,9 +68,9 @@ class Placement:
         context.n_ctx, context.kv_unified, context.swa_full = n_ctx, True, False
         split = self._array("float", lib.llama_max_devices())
         overrides = self._array(_OVERRIDE, lib.llama_max_tensor_buft_overrides())
-        at = engine.address
+        at, margin = engine.address, _GPU_MARGIN + self._settings.get("fit_bytes", 0)
         _native.fit(
-            os.fsencode(path), at(self.params), at(context), at(split), at(overrides), _GPU_MARGIN
+            os.fsencode(path), at(self.params), at(context), at(split), at(overrides), margin
         )
 
     def _demands(self) -> list[str]:

@@ -101,6 +101,9 @@ class ModelSettings(TypedDict, total=False):
     """Keep a mixture's experts on the CPU: those of all layers, or of that many first ones."""
     fit_tokens: Annotated[int, Integer(1, 2**30)]
     """The cache for which `"auto"` keeps room: by default twice the trained length, up to 16,384."""
+    fit_bytes: Annotated[int, Integer(0, 2**50)]
+    """More that `"auto"` keeps free on each GPU, for what is loaded later. An `LLM` sets it for its
+    projector."""
     trial: Annotated[bool, boolean]
     """False skips the child process that first tries a new file, where an abort does no harm."""
     split_mode: Annotated[SplitMode, _enum("LLAMA_SPLIT_MODE_", SplitMode), "split_mode"]

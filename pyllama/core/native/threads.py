@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from pyllama._base import checks, machine
 from pyllama.capi import _native, ffi, lib
@@ -36,7 +37,8 @@ class Pool:
         self, context: Pointer, cpus: Sequence[int], *, pinned: bool, on_cpu: bool
     ) -> None:
         self.threads = 0
-        self._context = context
+        self._context, self._batch_threads = context, 0
+        self._guests: list[Pointer] = []
         self._on_cpu = on_cpu
         self._cpus = cpus
         self._pinned = pinned
@@ -52,12 +54,23 @@ class Pool:
         if (size := max(threads, threads_batch)) not in self._pools:
             self._pools[size] = self._new(size)
         pool = self._pools[size]
-        lib.llama_attach_threadpool(self._context, pool, pool)
-        lib.llama_set_n_threads(self._context, threads, threads_batch)
-        self.threads = threads
+        for context in (self._context, *self._guests):
+            lib.llama_attach_threadpool(context, pool, pool)
+            lib.llama_set_n_threads(context, threads, threads_batch)
+        self.threads, self._batch_threads = threads, threads_batch
         if self._on_cpu:  # see bindings/native/cpu_lease.h
             addresses = engine.address(self._context), engine.address(pool)
             _native.take_seat(*addresses, size, self._busy_cpus)
+
+    @contextmanager
+    def lent_to(self, guest: Pointer) -> Iterator[None]:
+        """To a context that computes only between this one's steps."""
+        self._guests.append(guest)
+        try:
+            self.resize(self.threads, self._batch_threads)
+            yield
+        finally:
+            self._guests.remove(guest)
 
     def free_with_context(self, context: Pointer) -> None:
         _native.leave_seat(engine.address(context))

@@ -1,9 +1,8 @@
-"""Opens what an LLM runs on: its drafter, its executors and its worker."""
+"""Opens what an LLM runs on: its executors and its worker."""
 
-import functools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,29 +13,28 @@ from pyllama.core.context import fitting
 from pyllama.core.context.executor import Executor
 from pyllama.core.context.fitting import Blueprint, Sizes
 from pyllama.core.context.parameters import MAX_TOKENS
+from pyllama.core.media.needs import MediaNeeds, ProjectorSettings
 from pyllama.core.model import adapters
 from pyllama.core.model.adapters import Change
+from pyllama.core.model.footprint import HOST
+from pyllama.core.model.heads import HeadFile
 from pyllama.core.model.kinds import wrong_kind
-from pyllama.core.model.model import WITH_STATE, ModelFile, loaded
+from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings, ModelSettings
-from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.core.native import devices
+from pyllama.errors import InvalidArgumentError
+from pyllama.llm.loading import drafting, projectors
 from pyllama.llm.loading.caching import Caching
+from pyllama.llm.loading.drafting import Guesser
 from pyllama.llm.options import Options
-from pyllama.runtime.drafting.drafter import Drafter
-from pyllama.runtime.drafting.ngrams import NgramDrafter
-from pyllama.runtime.drafting.small_model import DraftModel, ModelDrafter
 from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.sources import Source
 from pyllama.sources.adapters.opening import Adapter, DefaultAdapters
-from pyllama.sources.opening import Model, opened
 
-Draft = bool | Source | Model | None
-
-# Drafters that read the target's hidden states, by their names and architectures.
-_HEADS = ("mtp", "eagle", "dflash", "dspark", "lilicorr", "gemma4-assistant")
-_SHARED_WITH_DRAFT = ("gpu_layers", "devices", "rpc", "fit_tokens", "trial")
 _FULL_REQUESTS = 2  # how many the default pool holds
+_UNDO_DEPTH = 3  # each is one more copy of every sequence's state
+_MICRO_BATCH = 512
 _SMALL_MICRO_BATCH = 128  # smaller ones read prompts slowly
 _NO_DEFAULTS = {
     "adapters": "LLM takes adapters= itself",
@@ -89,57 +87,57 @@ def room_for_cache(n_ctx: int | None, parallel: int, cache_tokens: int | None) -
     return {"fit_tokens": min(n_ctx * min(parallel, _FULL_REQUESTS), MAX_TOKENS)} if n_ctx else {}
 
 
-def open_draft(draft: Draft, target: Model, progress: Progress, owned: ExitStack) -> Model | bool:
-    if draft is None or isinstance(draft, bool) or draft == "ngram":
-        return bool(draft)
-    unsupported = UnsupportedError(
-        f"draft={draft!r} is not supported: pass True for n-grams, False, or a smaller model"
-    )
-    is_word = isinstance(draft, str) and not ({"/", "."} & {*draft} or os.path.exists(draft))  # noqa: PTH110
-    if is_word or not isinstance(draft, str | os.PathLike | Model):
-        raise unsupported
-    if loaded(target).has_encoder:
-        raise UnsupportedError("a draft model cannot see an encoder's result: pass True or False")
-    if (kind := loaded(target).kind) in WITH_STATE:
-        message = f"the draft model is not used: {kind} memory cannot take a wrong guess back"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return False
-    shared = {k: v for k, v in loaded(target).settings.items() if k in _SHARED_WITH_DRAFT}
-    model = opened(draft, {} if isinstance(draft, Model) else shared, progress, owned)
-    if model.architecture.startswith(_HEADS):
-        raise unsupported
-    if model.vocab.digest != target.vocab.digest:
-        raise UnsupportedError(f"the draft model {model.path} has another vocabulary")
-    return model
+def room_for_projector(
+    source: Source, projector: Source | bool | None, settings: ProjectorSettings
+) -> ModelSettings:
+    """The setting that keeps room for it on the GPUs, if it is on disk."""
+    if not (projector and settings.gpu and devices.gpus()):
+        return {}
+    path = projectors.at_hand(True, source if projector is True else projector)
+    return (
+        {} if isinstance(path, bool) else {"fit_bytes": 2 * path.stat().st_size}
+    )  # half is scratch
 
 
 def blueprints(
     model: ModelFile,
-    draft: ModelFile | bool,
-    n_ctx: int | None,
-    parallel: int,
-    cache_tokens: int | None,
+    guesser: Guesser,
+    sizes: tuple[int | None, int, int | None],
     settings: ContextSettings,
+    media: MediaNeeds,
 ) -> list[Blueprint]:
-    """The model's and a draft model's, with the largest sizes that the free memory allows."""
-    has_encoder = loaded(model).has_encoder
+    """The model's and a draft model's, as large as the free memory allows.
+
+    The `sizes` are those given for `n_ctx`, `parallel` and `cache_tokens`.
+    """
+    n_ctx, parallel, cache_tokens = sizes
+    has_encoder, reserved = loaded(model).has_encoder, Counter(media.memory)
+    if isinstance(guesser, HeadFile) and guesser is not loaded(model).loader.head:
+        reserved[model.devices[-1].name if model.gpu_layers else HOST] += (
+            guesser.header.weight_bytes
+        )
 
     def of(sizes: Sizes) -> list[Blueprint]:
         length, own = sizes["n_ctx"], ContextSettings(swa_full=False) | settings
-        if "n_ubatch" in sizes:
-            own["n_ubatch"] = sizes["n_ubatch"]
+        if "n_ubatch" not in own and "n_batch" not in own:
+            own["n_ubatch"] = max(sizes.get("n_ubatch", _MICRO_BATCH), media.at_once)
         if has_encoder:  # which reads a whole prompt in one step
             own["n_batch"] = own["n_ubatch"] = max(length, parallel)
         target = Blueprint(model, length, parallel, sizes["cache_tokens"], own)
-        if isinstance(draft, bool):
+        if isinstance(guesser, bool):
             return [target]
-        return [target, Blueprint(draft, length, 1, length, own | {"swa_full": True})]
+        if isinstance(guesser, HeadFile):  # for which the engine keeps the states of a whole batch
+            step = min(own.get("n_ubatch", _MICRO_BATCH), own.get("n_batch", MAX_TOKENS))
+            depth = min(guesser.longest, _UNDO_DEPTH)
+            return [target._replace(settings=own | {"n_batch": step}, undo_depth=depth)]
+        small = target._replace(model=guesser, settings=own | {"swa_full": True})
+        return [target._replace(undo_depth=_UNDO_DEPTH), small]
 
     choices = fitting.ladder(model, n_ctx, min(parallel, _FULL_REQUESTS), cache_tokens)
     is_fixed = has_encoder or {"n_batch", "n_ubatch"} & settings.keys()
-    if not is_fixed and parallel <= _SMALL_MICRO_BATCH:
+    if not is_fixed and max(parallel, media.at_once) <= _SMALL_MICRO_BATCH:
         choices = [each for s in choices for each in (s, s | {"n_ubatch": _SMALL_MICRO_BATCH})]
-    return fitting.choose(choices, of)
+    return fitting.choose(choices, of, reserved)
 
 
 @dataclass(frozen=True)
@@ -155,25 +153,13 @@ class Setup:
         if self.max_queue is not None:
             checks.integer("max_queue", self.max_queue)
 
-    def start(self, blueprints: list[Blueprint], *, drafts: bool) -> Runtime:
+    def start(self, blueprints: list[Blueprint], guesser: Guesser) -> Runtime:
         with ExitStack() as on_failure:
             executors = [on_failure.enter_context(Executor(each)) for each in blueprints]
             for each in (each for each in executors if not each.traits.generates):
                 raise wrong_kind(each.model, "LLM needs a model that predicts the next token")
-            drafter = _drafter(*executors) if drafts else None
-            scheduler = Scheduler(executors[0], self.caching.start(executors[0]), drafter)
+            drafts = drafting.start(guesser, executors, blueprints[0])
+            scheduler = Scheduler(executors[0], self.caching.start(executors[0]), drafts)
             runtime = Runtime(scheduler, executors, float(self.prompt_pause), self.max_queue)
             on_failure.pop_all()
         return runtime
-
-
-def _drafter(target: Executor, draft: Executor | None = None) -> Callable[[], Drafter] | None:
-    if draft is None:
-        return None if target.traits.has_state else NgramDrafter
-    small, n_ctx = draft.traits, target.traits.n_ctx
-    if small.has_state or small.has_encoder or small.positions < target.traits.positions:
-        raise UnsupportedError(
-            f"a draft model needs memory that can rewind, and room for {n_ctx} tokens"
-        )
-    cost = draft.model.weight_bytes / target.model.weight_bytes
-    return functools.partial(ModelDrafter, DraftModel(draft, cost))

@@ -5,7 +5,7 @@ neither the distribution nor the random stream.
 """
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pyllama.core.context.step import Flag
 
@@ -14,16 +14,31 @@ TOKEN_COST = 0.3
 _WORTHWHILE = 1.1
 
 
+class Terms(NamedTuple):
+    """What the next step has room for."""
+
+    least: int
+    """A shorter draft would be dropped."""
+    most: int
+    streams: int
+    """How many requests share the step."""
+    flag: Flag
+
+
 class Drafter(Protocol):
     """One for each request."""
 
-    def propose(self, tokens: list[int], limit: int, streams: int, flag: Flag) -> list[int]:
-        """At most `limit` tokens to follow `tokens`, when `streams` requests share each step."""
+    def propose(self, tokens: list[int], terms: Terms) -> list[int]:
+        """Tokens that may follow `tokens`."""
+
+
+def step_cost(streams: int) -> float:
+    return 1 + TOKEN_COST * (streams - 1)
 
 
 def best_length(chances: Iterable[float], streams: int, token_cost: float = TOKEN_COST) -> int:
     """The draft length with the most expected tokens for its time, or 0 if none pays."""
-    base = 1 + TOKEN_COST * (streams - 1)
+    base = step_cost(streams)
     length, expected, survival, best = 0, 1.0, 1.0, 1.0
     for chance in chances:
         survival *= chance

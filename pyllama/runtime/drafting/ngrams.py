@@ -1,9 +1,8 @@
 """Drafts from the request's own text."""
 
-from itertools import count, islice
+from itertools import count, islice, takewhile
 
-from pyllama.core.context.step import Flag
-from pyllama.runtime.drafting.drafter import TOKEN_COST, Rate, best_length
+from pyllama.runtime.drafting.drafter import TOKEN_COST, Rate, Terms, best_length
 
 
 class NgramDrafter:
@@ -22,7 +21,7 @@ class NgramDrafter:
         self._source = 0  # where the predicted token stands, if `_matched`
         self._matched = 0
 
-    def propose(self, tokens: list[int], limit: int, streams: int, flag: Flag) -> list[int]:
+    def propose(self, tokens: list[int], terms: Terms) -> list[int]:
         if not self._seen:
             self._index(tokens)
         while self._seen < len(tokens):
@@ -30,7 +29,7 @@ class NgramDrafter:
         if not self._matched or self._rate(self._matched).value < TOKEN_COST:
             return []
         chances = (self._rate(matched).value for matched in count(self._matched))
-        length = best_length(islice(chances, limit), streams)
+        length = best_length(islice(chances, terms.most), terms.streams)
         return _copied(tokens, self._source, length)
 
     def _rate(self, matched: int) -> Rate:
@@ -59,6 +58,7 @@ class NgramDrafter:
 
 
 def _copied(tokens: list[int], source: int, length: int) -> list[int]:
-    """A copy that runs off the end of the text repeats itself."""
+    """A copy that runs off the end of the text repeats itself. It ends where a medium begins."""
     period = len(tokens) - source
-    return [tokens[source + i % period] for i in range(length)]
+    copy = (tokens[source + i % period] for i in range(length))
+    return list(takewhile(lambda token: token >= 0, copy))
