@@ -16,6 +16,8 @@ class Architecture:
     role: Role = "generator"
     window: int = 0
     refuses_embeddings: bool = False
+    on_a_grid: bool = False
+    """Whether a position has several axes (M-RoPE)."""
     real_weights: str = ""
 
     @property
@@ -25,7 +27,7 @@ class Architecture:
 
     @property
     def moves_positions(self) -> bool:
-        return self.edits_parts and self.role == "generator"
+        return self.edits_parts and self.role == "generator" and not self.on_a_grid
 
     @property
     def saves(self) -> bool:
@@ -35,10 +37,22 @@ class Architecture:
 MATRIX = {
     architecture.name: architecture
     for architecture in [
-        Architecture("llama", "attention", real_weights="SmolLM2, SmolVLM"),
+        Architecture("llama", "attention", real_weights="SmolLM2 135M and 1.7B, SmolVLM"),
         Architecture("gemma2", "sliding", window=WINDOW),
         Architecture("gemma3", "sliding", window=WINDOW),
+        Architecture("gemma4", "sliding", window=WINDOW),
         Architecture("qwen3", "attention"),
+        Architecture("qwen3moe", "attention"),
+        Architecture("qwen3vl", "attention", on_a_grid=True),
+        Architecture("qwen3next", "hybrid"),
+        Architecture("qwen35", "hybrid", on_a_grid=True),
+        Architecture("qwen35moe", "hybrid", on_a_grid=True),
+        Architecture("deepseek2", "attention"),
+        Architecture("granitemoe", "attention", real_weights="Granite 3.1 1B-A400M"),
+        Architecture("mistral3", "attention"),
+        Architecture("phi3", "attention"),
+        Architecture("nemotron_h", "hybrid"),
+        Architecture("nemotron_h_moe", "hybrid"),
         Architecture("mamba", "recurrent"),
         Architecture("mamba2", "recurrent"),
         Architecture("rwkv6", "recurrent"),

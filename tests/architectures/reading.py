@@ -22,6 +22,7 @@ from architectures.subject import (
     read_together,
     tokens,
 )
+from pyllama.capi import lib
 
 GREEDY = {"max_tokens": 4, "logprobs": 5, "temperature": 0}
 
@@ -104,8 +105,9 @@ def restored_equals_uninterrupted(subject):
 
 def restoring_needs_no_replay(subject):
     """A restore that fails falls back on the tokens, unseen. Raw embeddings leave it none."""
+    width = lib.llama_model_n_embd_inp(subject.model.handle)
     with subject.context() as context, pl.Batch(context) as batch:
-        batch.add_embeddings(np.random.default_rng(0).normal(size=(len(TEXT), N_EMBD)), 1)
+        batch.add_embeddings(np.random.default_rng(0).normal(size=(len(TEXT), width)), 1)
         context.decode(batch)
         state = context.save(1)
         uninterrupted = read(context, TAIL, 1)

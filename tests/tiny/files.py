@@ -55,6 +55,13 @@ class Encoded:
     def items(self) -> bytes:
         return self.data[_ARRAY_HEADER.size :]
 
+    def strings(self) -> list[str]:
+        found, offset = [], _ARRAY_HEADER.size
+        while offset < len(self.data):
+            start, offset = offset + _LENGTH.size, _skip(self.data, offset, GGUFValueType.STRING)
+            found.append(self.data[start:offset].decode())
+        return found
+
     def has(self, text: str) -> bool:
         return _string(text) in self.items
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tiny import layers
-from tiny.weights import HEAD_SIZE, N_EMBD, N_HEAD, Model
+from tiny.weights import HEAD_SIZE, N_EMBD, N_FF, N_HEAD, Model
 
 
 def mamba(model: Model) -> None:
@@ -95,6 +95,51 @@ def qwen35(model: Model) -> None:
             model.linear(f"{layer}.ssm_out", values, N_EMBD)
         layers.gated_feed_forward(model, layer, norm="post_attention_norm")
     layers.output(model)
+
+
+def qwen35moe(model: Model) -> None:
+    qwen35(model)
+    for layer in model.layers(4):
+        for name in ("gate", "up", "down"):
+            del model.tensors[f"{layer}.ffn_{name}.weight"]
+        layers.experts(model, layer, shared=True)
+        model.random(f"{layer}.ffn_gate_inp_shexp.weight", N_EMBD, std=N_EMBD**-0.5)
+
+
+def qwen3next(model: Model) -> None:
+    qwen35moe(model)
+    del model.fields["qwen3next.rope.dimension_sections"]
+    for layer in model.layers(4)[::2]:
+        halves = [model.tensors.pop(f"{layer}.ssm_{name}.weight") for name in ("beta", "alpha")]
+        model.linear(f"{layer}.ssm_ba", N_EMBD, sum(map(len, halves)))
+
+
+def nemotron_h(model: Model) -> None:
+    for layer in _one_job_a_layer(model):
+        model.linear(f"{layer}.ffn_up", N_EMBD, N_FF)
+        model.linear(f"{layer}.ffn_down", N_FF, N_EMBD, gain=0.5)
+
+
+def nemotron_h_moe(model: Model) -> None:
+    for layer in _one_job_a_layer(model):
+        layers.experts(model, layer, shared=True)
+        model.random(f"{layer}.exp_probs_b.bias", layers.N_EXPERTS, std=0.02)
+        for name in ("exps", "shexp"):
+            del model.tensors[f"{layer}.ffn_gate_{name}.weight"]
+
+
+def _one_job_a_layer(model: Model) -> list[str]:
+    """Write all of Nemotron-H but its feed-forward layers, and name those."""
+    model.set("", feed_forward_length=[0, 0, N_FF, 0, N_FF])
+    model.set("attention.", head_count_kv=[0, N_HEAD, 0, 0, 0])
+    names = model.layers(5)
+    for layer in names:
+        model.norm(f"{layer}.attn_norm")
+    layers.attention(model, f"{names[1]}.attn")
+    for layer in names[::3]:
+        layers.state_space_with_heads(model, layer)
+    layers.output(model)
+    return names[2::2]
 
 
 def _alternating_layers(model: Model) -> Iterable[tuple[str, int]]:
