@@ -44,7 +44,7 @@ class Conversion:
     def cached(self, progress: Progress) -> Path:
         version = self._origin.version(self._descriptions)
         if not self._is_ours:
-            version += engine.version()
+            version += f"{engine.version()} {cache.AMENDMENTS_VERSION}"
         kind = f"mmproj-{self._kind}" if self._projector else self._kind
         entry = cache.entry(self._origin.label, version, kind)
         if not entry.exists():

@@ -4,11 +4,17 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from gguf import PoolingType
 from huggingface_hub import hf_hub_download
 from sources.references.gguf_summary import SMOLLM2
-from sources.references.tiny_checkpoints import edit_json, write_checkpoint, write_json
+from sources.references.tiny_checkpoints import (
+    edit_json,
+    write_checkpoint,
+    write_json,
+    write_weights,
+)
 from sources.references.tiny_families import write_modules
 from support import needs_torch
 
@@ -16,7 +22,7 @@ from pyllama.core.model.files.header import Header
 from pyllama.errors import ModelError
 from pyllama.sources import layout, resolve
 from pyllama.sources.importer.safetensors_model import SafetensorsModel
-from pyllama.sources.upstream import staging
+from pyllama.sources.upstream import amendments, staging
 
 OWN_TOKENIZER = {"AutoTokenizer": ["own.OwnTokenizer", None]}
 
@@ -117,6 +123,25 @@ def test_a_tokenizer_that_is_only_code_is_refused(hub, dream):
 def test_a_module_that_upstream_would_drop_is_refused(hub, dream):
     write_modules(dream, {"pooling_mode": "mean"}, "Dense")
     assert_refused_early(hub, dream, "the module Dense cannot be imported")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "switch"),
+    [("Qwen3MoeForCausalLM", "norm_topk_prob"), ("DeepseekV3ForCausalLM", "rope_interleave")],
+)
+def test_a_switch_that_the_engine_would_ignore_is_refused(hub, dream, architecture, switch):
+    edit_json(dream / "config.json", architectures=[architecture], **{switch: False})
+    assert_refused_early(hub, dream, f"{switch} is false")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "is_of_a_head"),
+    [("mtp.fc.weight", True), ("model.layers.2.eh_proj.weight", True), ("lm_head.weight", False)],
+)
+def test_a_draft_head_is_known_by_its_weights(dream, tensor, is_of_a_head):
+    edit_json(dream / "config.json", mtp_num_hidden_layers=1)
+    write_weights(dream, {tensor: np.zeros((2, 2), np.float32)})
+    assert amendments.has_draft_head(SafetensorsModel(dream, "dream")) == is_of_a_head
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The program that `child.run` starts: `python child_main.py FOLDER KEYS ARGUMENTS...`."""
+"""The program that `child.run` starts: `python child_main.py FOLDER CHANGES ARGUMENTS...`."""
 
 import importlib
 import json
@@ -8,23 +8,66 @@ import threading
 from pathlib import Path
 from typing import Any
 
+_NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-"}
+_NEMOTRON_LETTERS |= {"linear_attention": "M", "full_attention": "*"}
 
-def convert(converter: str, extra_keys: str, *arguments: str) -> None:
-    """Run upstream's converter, which has no option to add keys of ours."""
+
+def convert(converter: str, changes: str, *arguments: str) -> None:
     sys.path.insert(0, converter)
     program = importlib.import_module("convert_hf_to_gguf")
-    writer = program.gguf.GGUFWriter
-    write_header = writer.write_header_to_file
-
-    def write_fuller_header(self: Any, *args: Any, **options: Any) -> None:
-        for template, value in json.loads(extra_keys).items():
-            if (key := template.format(arch=self.arch)) not in self.kv_data[0]:
-                (self.add_string if isinstance(value, str) else self.add_uint32)(key, value)
-        write_header(self, *args, **options)
-
-    writer.write_header_to_file = write_fuller_header
+    if keywords := json.loads(changes):
+        amend(program, **keywords)
     sys.argv[1:] = arguments
     program.main()
+
+
+def amend(
+    program: Any, extra_keys: dict[str, Any], has_draft_head: bool = True, vocabulary_file: str = ""
+) -> None:
+    """Make the changes for which upstream's converter has no option."""
+    writer, get_class = program.gguf.GGUFWriter, program.get_model_class
+    write_header, load_config = writer.write_header_to_file, program.ModelBase.load_hparams
+
+    def add(file: Any, key: str, value: Any) -> None:
+        kinds = program.gguf.GGUFValueType
+        file.add_key_value(
+            key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value)
+        )
+
+    def write_fuller_header(self: Any, *args: Any, **options: Any) -> None:
+        for template, value in extra_keys.items():
+            if (key := template.format(arch=self.arch)) not in self.kv_data[0]:
+                add(self, key, value)
+        write_header(self, *args, **options)
+
+    def set_our_vocabulary(self: Any) -> None:
+        for key, value in json.loads(Path(vocabulary_file).read_bytes()).items():
+            add(self.gguf_writer, key, value)
+
+    def get_amended_class(*args: Any, **options: Any) -> Any:
+        model_class = get_class(*args, **options)
+        if model_class.supports_mtp_export and not has_draft_head:
+            model_class.no_mtp = True
+        if vocabulary_file:
+            model_class.set_vocab = set_our_vocabulary
+        return model_class
+
+    def load_config_as_published(*args: Any, **options: Any) -> dict[str, Any]:
+        return as_published(load_config(*args, **options))
+
+    writer.write_header_to_file = write_fuller_header
+    program.get_model_class = get_amended_class
+    program.ModelBase.load_hparams = staticmethod(load_config_as_published)
+
+
+def as_published(config: dict[str, Any]) -> dict[str, Any]:
+    """The converter reads a config through transformers, which gives a dense Nemotron-H experts."""
+    layers = config.get("layers_block_type") or ()
+    if config.get("model_type") == "nemotron_h" and "moe" not in layers and "mlp" in layers:
+        config["hybrid_override_pattern"] = "".join(_NEMOTRON_LETTERS[layer] for layer in layers)
+        for key in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
+            config.pop(key, None)
+    return config
 
 
 def end_with_parent(pipe: int) -> None:

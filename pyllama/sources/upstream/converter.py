@@ -13,7 +13,7 @@ from pyllama.sources import architectures
 from pyllama.sources.importer import sentence_model
 from pyllama.sources.importer.plan import Metadata
 from pyllama.sources.importer.safetensors_model import SafetensorsModel
-from pyllama.sources.upstream import catalogue, child, staging
+from pyllama.sources.upstream import amendments, catalogue, child, staging
 
 _PACKAGES = ("torch", "transformers", "sentencepiece")
 _WRITTEN = re.compile(r"Writing: +(\d+)%")
@@ -28,13 +28,16 @@ class Converter:
         _require_known(saved, projector)
         self._saved = saved
         self._descriptions = descriptions
-        self._options = [f"--model-name={saved.name}"]
+        self._projector = projector
+        self._options = [f"--model-name={amendments.model_name(saved)}"]
         self._extra_keys: Metadata = {}
         self.weight_files = saved.weight_files()
         if projector:
             self._options.append("--mmproj")
         else:
+            amendments.require_computable(saved.config)
             self._follow_sentence_model()
+            self._extra_keys |= amendments.implied_keys(saved.config)
         _require_packages(saved, projector)
 
     def write(self, destination: Path, kind: str, report: Report) -> None:
@@ -42,7 +45,8 @@ class Converter:
         names = [*self._descriptions, *self.weight_files]
         staged = scratch / "staged" / self._saved.name  # it tells some models by their name
         staging.stage(self._saved, names, staged)
-        job = [str(engine.CONVERTER_DIR), json.dumps(self._extra_keys), str(staged)]
+        amendments.restore_layer_names(staged)
+        job = [str(engine.CONVERTER_DIR), json.dumps(self._changes(scratch)), str(staged)]
         job += ["--outtype", kind.lower(), "--outfile", "converted.gguf", *self._options]
 
         def follow(line: str) -> None:
@@ -53,6 +57,16 @@ class Converter:
             raise self._failure(output)
         (scratch / "converted.gguf").replace(destination)
         report(1.0)
+
+    def _changes(self, scratch: Path) -> dict[str, object]:
+        """The keywords of `amend` in child_main."""
+        changes: dict[str, object] = {"extra_keys": self._extra_keys}
+        if self._projector:
+            return changes
+        if vocabulary := amendments.own_vocabulary(self._saved, scratch):
+            (scratch / "vocabulary.json").write_text(json.dumps(vocabulary), encoding="utf-8")
+            changes["vocabulary_file"] = "vocabulary.json"
+        return changes | {"has_draft_head": amendments.has_draft_head(self._saved)}
 
     def _follow_sentence_model(self) -> None:
         """Upstream drops the modules of sentence-transformers, save for two kinds of model."""
