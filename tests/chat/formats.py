@@ -30,7 +30,7 @@ def weather(city: str, days: Annotated[int, pydantic.Field(ge=1, le=5)] = 1) -> 
 
 
 @functools.cache
-def open_llm(name, **options):
+def open_llm(name, architecture="llama", **options):
     """Its vocabulary has the template's markers, as the real model's does."""
     source = (TEMPLATES / f"{name}.jinja").read_text("utf-8")
     extra = dict.fromkeys(_MARKER.findall(source), "control") | dict.fromkeys(
@@ -44,7 +44,7 @@ def open_llm(name, **options):
         extra |= dict.fromkeys(gemma, "user")
     if "<|channel|>" in extra:
         extra["<|constrain|>"] = "control"
-    return pl.LLM(tiny_model("llama", template=source, extra_tokens=extra), **EXACT, **options)
+    return pl.LLM(tiny_model(architecture, template=source, extra_tokens=extra), **EXACT, **options)
 
 
 def byte_by_byte(vocab, text):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import dataclass
 
 import PIL.Image
 import pytest
@@ -60,3 +61,19 @@ def test_granite_calls_a_tool_and_uses_its_result():
         reply = talk.send("How warm is it in Oslo today?", tool_choice="required")
     assert asked == ["Oslo"]
     assert "17" in reply.text
+
+
+@pytest.mark.slow
+def test_the_largest_smollm_remembers_a_turn_and_fills_a_schema():
+    @dataclass
+    class Person:
+        name: str
+        city: str
+
+    with pl.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M", n_ctx=1024) as llm:
+        talk = llm.conversation(temperature=0, max_tokens=40)
+        first = talk.send("I am Ada and I live in Oslo. Which country is that in? Be brief.")
+        second = talk.send("Give my name and my city.", schema=Person, show_schema=False)
+    assert "Norway" in first.text
+    assert second.value == Person("Ada", "Oslo")
+    assert second.usage.cached_tokens >= first.usage.prompt_tokens
