@@ -45,7 +45,7 @@ class Conversion:
         """Where the cache has the result, or will have it."""
         version = self._origin.version(self._descriptions)
         if not self._is_ours:
-            version += engine.version()
+            version += f"{engine.version()} {cache.AMENDMENTS_VERSION}"
         kind = f"mmproj-{self._kind}" if self._projector else self._kind
         return cache.entry(self._origin.label, version, kind)
 
