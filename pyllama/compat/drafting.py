@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from pyllama._base import checks
-from pyllama.compat.option import MTP, Given, Keywords, Option, local_path, record, refusal
+from pyllama.compat.option import Given, Keywords, Option, local_path, record, refusal
 
 _TUNING = ("n_max", "n_min", "p_min", "p_split")
 _MODEL = ("model", "path", "model_draft", "draft_model")
 _PLACEMENT = ("n_gpu_layers", "cache_type_k", "cache_type_v")
-_IS_MTP = checks.Choice({"none": False, "mtp": True, "draft-mtp": True})
-_ADVICE = {
-    **dict.fromkeys(_TUNING[1:], "it tunes MTP, and pyllama's drafts tune themselves"),
-    "n_gpu_layers": "place a draft model with `draft=pl.Model(source, gpu_layers=n)`",
-    **dict.fromkeys(_PLACEMENT[1:], "it is for MTP. A draft model has the LLM's `cache_type=`"),
+_DRAFTS = checks.Choice(
+    {"none": False} | dict.fromkeys(["mtp", "draft-mtp", "draft-eagle3", "draft-dflash"], True)
+)
+_NEEDLESS = {
+    **dict.fromkeys(_TUNING[1:], "drafts tune themselves, and change no token"),
+    **dict.fromkeys(_PLACEMENT, "a head or a draft model is placed and cached as the model is"),
 }
 
 
@@ -23,13 +24,12 @@ def options(*, loading: bool) -> list[Option]:
 
     off = "`draft=False`" if loading else "`max_draft=0`"
     rows = {
-        "speculative": f"Off is {off}. Its fields are as the flat options. MTP is left out",
-        "spec_type": f'"none" is {off}. MTP is left out',
+        "speculative": f"Off is {off}. Its fields are as the flat options",
+        "spec_type": f'"none" is {off}. A model\'s own MTP head is used by default, and a head\'s file tells its kind',
         "spec_draft_n_max": "`max_draft=`",
     }
     for field in (*_TUNING[1:], *(_PLACEMENT if loading else ())):
-        fate = "No keyword" if field == "n_gpu_layers" else "Left out"
-        rows[f"spec_draft_{field}"] = f"{fate}: {_ADVICE[field]}"
+        rows[f"spec_draft_{field}"] = f"Not needed: {_NEEDLESS[field]}"
     if loading:
         rows |= dict.fromkeys(_MODEL[2:], "`draft=`")
     return [Option(name, ours, convert) for name, ours in rows.items()]
@@ -47,17 +47,13 @@ def _keywords(given: Given, *, loading: bool) -> Keywords:
             raise refusal(name, "a draft model is chosen when the LLM is made")
         elif field in _MODEL:
             keywords["draft"] = local_path(name, value)
-        elif field in _ADVICE and value:
-            raise refusal(name, _ADVICE[field])
-        elif field in ("type", "types") and value:
-            raise refusal(name, f"{MTP}. Leave it out, and n-grams or a draft model are used")
     return keywords
 
 
 def _is_off(name: str, field: str, value: Any) -> bool:
     if field in ("type", "types"):
         kinds = checks.texts(name, value)
-        return bool(kinds) and True not in [_IS_MTP(name, kind) for kind in kinds]
+        return bool(kinds) and True not in [_DRAFTS(name, kind) for kind in kinds]
     return field == "enabled" and not checks.boolean(name, value)
 
 

@@ -10,7 +10,6 @@ Given = Mapping[str, Any]
 Keywords = dict[str, Any]
 
 TYPES_ONLY = "it is in the binding's types, and the binding does nothing with it"
-MTP = "MTP drafting is not supported"
 PHONES = "it is for phones only"
 SPEECH = "there are no speech synthesis helpers"
 WASM = "there is no WebAssembly build"

@@ -106,10 +106,11 @@ def _mode(job: Job) -> Mode:
 def _demand(job: Job) -> int:
     if job.unencoded:
         return len(job.unencoded)
-    end = min(len(job.tokens), job.wanted - 1 + _MAX_ROWS, *job.slot.cuts)
-    if span := _span(job):
-        end = span.stop if span.at_once else min(end, span.stop)
-    return end - len(job.slot.held)
+    held, end = len(job.slot.held), min(len(job.tokens), job.wanted - 1 + _MAX_ROWS, *job.slot.cuts)
+    if span := next((span for span in job.spans if span.stop > held), None):
+        edge = span.start if span.start > held else span.stop
+        end = edge if span.at_once and edge == span.stop else min(end, edge)
+    return end - held
 
 
 def _run(job: Job, count: int, draft: list[int]) -> Run:

@@ -42,8 +42,8 @@ BOTH = [
 ALIKE = [
     ({"chat_template": JINJA}, {"template": JINJA}),
     *needless(seed=-1, reasoning_format="deepseek", speculative=True, spec_draft_n_min=0),
-    *refused(spec_type="draft-mtp", speculative="mtp", spec_draft_n_min=2),
-    *refused(spec_draft_p_min=0.5, spec_draft_p_split=0.1, speculative={"types": ["none", "mtp"]}),
+    *needless(spec_type="draft-mtp", speculative="mtp", spec_draft_n_min=2),
+    *needless(spec_draft_p_min=0.5, spec_draft_p_split=0.1, speculative={"types": ["none", "mtp"]}),
 ]
 
 LOAD = [
@@ -98,8 +98,8 @@ LOAD = [
     *needless(image_marker="<img>", capabilities=["vision-chat"], verbose=0, logits_all=False),
     *refused(verbose=1, logits_all=True, use_jinja=False, lib_variant="snapdragon"),
     *refused(is_model_asset=True, is_model_draft_asset=True, wasm={"threads": True}),
-    *refused(spec_draft_n_gpu_layers=9, spec_draft_cache_type_k="f16"),
-    *refused(spec_draft_cache_type_v="f16"),
+    *needless(spec_draft_n_gpu_layers=9, spec_draft_cache_type_k="f16"),
+    *needless(spec_draft_cache_type_v="f16"),
 ]
 
 COMPLETION = [

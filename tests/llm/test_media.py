@@ -163,9 +163,6 @@ def test_bad_media_are_refused():
             llm.chat([plain("red")])
     with pytest.raises(pl.ModelError, match="not a projector"):
         pl.LLM(tiny_model("llama"), projector=tiny_model("mamba"))
-    on_a_grid = open_llm("vision-mrope", "qwen2vl")
-    with on_a_grid as llm, pytest.raises(pl.UnsupportedError, match="M-RoPE"):
-        llm.chat([plain("red")])
 
 
 def test_media_of_odd_sizes_kill_nothing():

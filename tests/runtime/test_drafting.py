@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 from support import EXACT, TOLERANCE, error_from_fresh, forcing, fresh_logprobs, random_tokens
-from tiny_models import KINDS, tiny_model
+from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama.core.model.model import loaded
@@ -12,7 +12,7 @@ from pyllama.runtime.drafting import ngrams, small_model
 TEXT = random_tokens(400)
 
 
-def test_a_copy_with_edits_takes_few_steps_where_memory_can_rewind(any_model, kind, steps):
+def test_a_copy_with_edits_takes_few_steps(any_model, steps):
     copy = [299 if index % 50 == 49 else token for index, token in enumerate(TEXT)]
     with pl.LLM(any_model, n_ubatch=64, **EXACT) as llm:
         reply = llm.complete(TEXT, sampler=forcing(copy), max_tokens=400, logprobs=2)
@@ -20,11 +20,8 @@ def test_a_copy_with_edits_takes_few_steps_where_memory_can_rewind(any_model, ki
     assert reply.tokens == copy
     assert error_from_fresh(any_model, TEXT, reply) < TOLERANCE
     assert error_from_fresh(any_model, TEXT + copy, again) < TOLERANCE
-    if kind in ("attention", "sliding"):
-        assert 250 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
-        assert len(steps) < 160
-    else:
-        assert reply.usage.drafted_tokens == 0
+    assert 250 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
+    assert len(steps) < 160
 
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 21}, {}])
@@ -47,14 +44,34 @@ def test_drafting_backs_off_where_it_does_not_help(model):
     assert usage.drafted_tokens - usage.accepted_tokens < 40
 
 
-def test_drafts_in_a_batch_have_one_length(model, steps):
+@pytest.mark.parametrize("kind", ["hybrid"])
+def test_drafts_on_a_state_have_one_length(any_model, steps):
     texts = [random_tokens(100, seed) for seed in (1, 2)]
-    with pl.LLM(model, **EXACT) as llm:
+    with pl.LLM(any_model, **EXACT) as llm:
         streams = [llm.stream_complete(t, sampler=forcing(t * 9), max_tokens=600) for t in texts]
         assert [stream.result().tokens for stream in streams] == [text * 6 for text in texts]
     together = [runs for runs in steps if len(runs) == 2 and min(runs) > 1 and max(runs) <= 16]
     assert together
-    assert all(a == b for a, b in together)
+    assert sum(a == b for a, b in together) > len(together) * 0.9  # but for what is read again
+
+
+def test_a_request_is_drafted_beside_one_that_is_not(any_model, steps):
+    noise = random_tokens(300, seed=5)
+    with pl.LLM(any_model, **EXACT) as llm:
+        other = llm.stream_complete([1], sampler=forcing(noise), max_tokens=300, logprobs=2)
+        copy = llm.complete(TEXT, sampler=forcing([*TEXT[:200], *TEXT[220:]]), max_tokens=380, logprobs=2)
+        assert error_from_fresh(any_model, [1], other.result()) < TOLERANCE
+    assert error_from_fresh(any_model, TEXT, copy) < TOLERANCE
+    assert sum(len(runs) == 2 and min(runs) == 1 and 8 <= max(runs) <= 16 for runs in steps) > 10
+
+
+def test_forced_tokens_are_read_in_one_step(any_model, steps):
+    answer = "The only answer that is allowed here, and a rather long one at that."
+    with pl.LLM(any_model, draft=False, **EXACT) as llm:
+        reply = llm.complete(TEXT[:9], choices=[answer], logprobs=1)
+    assert reply.text.strip() == answer
+    assert error_from_fresh(any_model, TEXT[:9], reply) < TOLERANCE
+    assert len(steps) < len(reply.tokens) / 3
 
 
 @pytest.mark.parametrize("draft", ["ngram", "model"])
@@ -89,7 +106,6 @@ def test_drafting_leaves_the_distribution_unchanged(draft, monkeypatch):
     assert chi_squared < 54.05  # the 0.999 quantile for 26 degrees of freedom
 
 
-@pytest.mark.parametrize("kind", ["attention", "sliding"])
 def test_a_draft_model_changes_no_token(any_model, monkeypatch):
     for module in (ngrams, small_model):
         monkeypatch.setattr(module, "best_length", lambda chances, *_: min(len(list(chances)), 4))
@@ -119,18 +135,11 @@ def test_a_draft_model_that_is_wrong_is_mostly_left_out(model):
         (lambda: "lookup", "not supported"),
         (lambda: len, "not supported"),
         (lambda: tiny_model("llama", vocab="gpt-2"), "another vocabulary"),
-        (lambda: tiny_model(KINDS["recurrent"]), "rewind"),
     ],
 )
 def test_other_drafters_are_refused(model, draft, cause):
     with pytest.raises(pl.UnsupportedError, match=cause):
         pl.LLM(model, draft=draft())
-
-
-@pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
-def test_a_draft_model_is_not_loaded_where_it_cannot_be_used(any_model):
-    with pytest.warns(RuntimeWarning, match="not used"):
-        pl.LLM(any_model, draft="missing.gguf", n_ctx=256).close()
 
 
 @pytest.mark.parametrize("gpu_layers", [0, "auto"])

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS = 80_000_000
+_MOST_ASPECT, _LONGEST_STRIP = 64, 16384
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some others run a program
 
 
@@ -58,6 +59,21 @@ def to_png(image: Image) -> bytes:
 
     PIL.Image.fromarray(image.pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
+
+
+def widened(image: Image) -> NDArray[np.uint8]:
+    """A thin strip gets white margins. Some projectors would read past their table of positions."""
+    import PIL.Image
+
+    height, width, _ = image.pixels.shape
+    if (longer := max(width, height)) <= _MOST_ASPECT * min(width, height):
+        return image.pixels
+    strip, longer = PIL.Image.fromarray(image.pixels), min(longer, _LONGEST_STRIP)
+    strip.thumbnail((longer, longer))
+    shorter = -(-longer // _MOST_ASPECT)
+    canvas = PIL.Image.new("RGB", (longer, shorter) if width > height else (shorter, longer), "white")
+    canvas.paste(strip)
+    return np.asarray(canvas)
 
 
 def _require_bitmap(array: NDArray[Any]) -> NDArray[np.uint8]:

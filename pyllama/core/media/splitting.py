@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from pyllama.capi import _native, ffi, lib
 from pyllama.core.media.audio import Audio, resampled
 from pyllama.core.media.grid import Grid
-from pyllama.core.media.image import Image
+from pyllama.core.media.image import Image, widened
 from pyllama.core.media.media import Media
 from pyllama.core.media.video import Video, scaled
 from pyllama.core.native import engine
@@ -62,8 +62,8 @@ def _split(projector: Pointer, chunks: Pointer, bitmap: Pointer) -> int:
 
 def _bitmap(projector: Pointer, media: Media) -> Pointer:
     if isinstance(media, Image) and lib.mtmd_support_vision(projector):
-        height, width, _ = media.pixels.shape
-        return lib.mtmd_bitmap_init(width, height, ffi.from_buffer(media.pixels.data))
+        height, width, _ = (pixels := widened(media)).shape
+        return lib.mtmd_bitmap_init(width, height, ffi.from_buffer(pixels.data))
     if isinstance(media, Audio) and lib.mtmd_support_audio(projector):
         samples = resampled(media, lib.mtmd_get_audio_sample_rate(projector))
         data = ffi.from_buffer("float[]", samples.data)
@@ -88,6 +88,6 @@ def _split_video(projector: Pointer, chunks: Pointer, video: Video, limit: int) 
             raise ContextFullError(message, needed, limit)
         return pixels.tobytes()
 
-    height, width, _ = video.frames[0].pixels.shape
+    height, width, _ = widened(video.frames[0]).shape
     shape, at = (len(video.frames), height, width), engine.address
     return _native.split_video(at(projector), at(chunks), shape, video.fps, _MOST_FPS, frame)

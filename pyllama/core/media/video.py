@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama._base import checks
-from pyllama.core.media.image import Image
+from pyllama.core.media.image import Image, widened
 from pyllama.core.media.media import File, Media
 from pyllama.errors import InvalidArgumentError
 
@@ -87,5 +87,5 @@ class Video(Media):
 def scaled(frame: Image, width: int, height: int) -> NDArray[np.uint8]:
     import PIL.Image
 
-    picture = PIL.Image.fromarray(frame.pixels)
+    picture = PIL.Image.fromarray(widened(frame))
     return np.asarray(picture.resize((width, height), PIL.Image.Resampling.BICUBIC))
