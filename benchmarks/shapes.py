@@ -54,12 +54,12 @@ SHAPES = {
 }
 
 
-def few_layers(name: str, quantization: str, layers: int) -> Path:
+def few_layers(name: str, quantization: str, layers: int, *, mtp: bool = False) -> Path:
     shape = SHAPES[name]
-    if not (path := model_files.cached(f"{name}-{quantization}-{layers}")).exists():
+    if not (path := model_files.cached(f"{name}-{quantization}-{layers}{'-MTP' * mtp}")).exists():
         with model_files.writing(path, shape.architecture) as writer:
             tokens = model_files.add_scaled_vocabulary(writer, shape.tokens, layers / shape.layers)
-            _Builder(writer, shape, quantization).add_model(layers, np.zeros(tokens, bool))
+            _Builder(writer, shape, quantization).add_model(layers, np.zeros(tokens, bool), mtp=mtp)
     return path
 
 
@@ -85,19 +85,24 @@ class _Builder:
         self._mix = mix_for(quantization, experts=bool(shape.experts))
         self._random = np.random.default_rng(0)
 
-    def add_model(self, layers: int, unlikely_tokens: np.ndarray) -> None:
-        self._add_settings(layers)
+    def add_model(self, layers: int, unlikely_tokens: np.ndarray, *, mtp: bool = False) -> None:
+        self._add_settings(layers + mtp)
         self._add_ends(unlikely_tokens)
         delta_net, width = self._shape.delta_net, self._shape.width
-        for layer in range(layers):
+        for layer in range(layers + mtp):
             self._add_floats(layer, "attn_norm.weight", np.ones(width))
-            if delta_net and (layer + 1) % delta_net.period:
+            if delta_net and (layer + 1) % delta_net.period and layer < layers:
                 self._add_delta_net(layer, delta_net)
             else:
                 self._add_attention(layer)
             norm = "post_attention_norm" if delta_net else "ffn_norm"
             self._add_floats(layer, f"{norm}.weight", np.ones(width))
             self._add_feed_forward(layer)
+        if mtp:
+            self._writer.add_nextn_predict_layers(1)
+            self._add_matrix(layers, "nextn.eh_proj", width, 2 * width)
+            for norm in ("enorm", "hnorm"):
+                self._add_floats(layers, f"nextn.{norm}.weight", np.ones(width))
 
     def _add_settings(self, layers: int) -> None:
         writer, shape = self._writer, self._shape
