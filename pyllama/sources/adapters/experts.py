@@ -4,6 +4,7 @@ import re
 from io import FileIO
 from typing import Any
 
+import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
@@ -60,6 +61,6 @@ def weighted(base: Header, place: Place, b: PlannedTensor, expert: int | None) -
     def read() -> NDArray[Any]:
         with FileIO(scales.file) as file:
             each = weights.read_rows(file, scales, [0]).reshape(-1, 1, 1)
-        return b.read() * (each if expert is None else each[expert : expert + 1, 0])
+        return np.asarray(b.read() * (each if expert is None else each[expert]))
 
     return PlannedTensor(b.name, b.shape, read)
