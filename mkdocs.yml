@@ -53,6 +53,7 @@ nav:
       - guides/sources.md
       - guides/generation.md
       - guides/chat.md
+      - guides/conversations.md
       - guides/constraints.md
       - guides/media.md
       - guides/adapters.md

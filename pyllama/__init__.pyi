@@ -29,6 +29,7 @@ from .encoders.classifier import Classifier as Classifier
 from .encoders.embedder import Embedder as Embedder
 from .encoders.reranker import Ranked as Ranked
 from .encoders.reranker import Reranker as Reranker
+from .encoders.splitting import Passage as Passage
 from .errors import BackendError as BackendError
 from .errors import ClosedError as ClosedError
 from .errors import ContextFullError as ContextFullError

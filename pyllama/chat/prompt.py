@@ -29,6 +29,9 @@ class Raw(str):
 
     __slots__ = ()
 
+    def __repr__(self) -> str:
+        return f"Raw({super().__repr__()})"
+
 
 @dataclass(frozen=True)
 class ReplyFormat:

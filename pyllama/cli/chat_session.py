@@ -18,6 +18,7 @@ from pyllama.errors import InvalidArgumentError
 
 # A path or a comment at the start of a message is no command.
 _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
+_SYSTEM = re.compile(r"(/system)\s+(\S.*)", re.IGNORECASE | re.DOTALL)  # it may have lines
 
 
 class Session:
@@ -49,15 +50,15 @@ class Session:
                 return
 
     def take(self, line: str) -> None:
-        if not (match := _COMMAND.fullmatch(line)):
+        if not (match := _SYSTEM.fullmatch(line) or _COMMAND.fullmatch(line)):
             self._say(line)
             return
-        name, file = match[1].lower(), match[2] or None
+        name, given = match[1].lower(), (match[2] or "").rstrip()
         if (command := COMMANDS.get(name)) is None:
             raise InvalidArgumentError(f"there is no command {name}: see /help")
-        if command.takes_file != (file is not None):
+        if (given and not command.argument) or (command.takes_file and not given):
             raise InvalidArgumentError(f"write it as: {command.usage(name)}")
-        command.act(self, *([] if file is None else [_unquoted(file)]))
+        command.act(self, *([_unquoted(given) if command.takes_file else given] if given else []))
 
     def load(self, file: str) -> None:
         version = Version.of(path := checks.path("the file", file))
@@ -71,9 +72,26 @@ class Session:
             terminal.aside(_excerpt(message))
 
     def _say(self, text: str) -> None:
-        before = self._talk.dropped
         attached, self._attached = self._attached, []  # one that is refused must not stay for good
-        with self._talk.stream([*attached, text] if attached else text) as turn:
+        self._show(self._talk.stream([*attached, text] if attached else text))
+
+    def retry(self) -> None:
+        self._show(self._talk.stream(redo=-1))
+
+    def undo(self) -> None:
+        question, *_ = self._talk.undo()
+        terminal.aside(f"Took back this and its reply: {_excerpt(question)}")
+
+    def system(self, text: str | None = None) -> None:
+        if text is None:
+            terminal.note(self._talk.system or "There is no system message.")
+            return
+        self._talk.system = self._system = None if text == '""' else text
+        terminal.aside(f"The system message is {'set' if self._system else 'removed'}.")
+
+    def _show(self, turn: pl.Turn[Any]) -> None:
+        before = self._talk.dropped
+        with turn:
             if self._as_json:
                 terminal.show_json(reply_json(turn.result()))
             else:
@@ -127,8 +145,8 @@ class Session:
 
     def help(self) -> None:
         for name, command in COMMANDS.items():
-            terminal.note(f"{command.usage(name):<13}{command.help}")
-        terminal.note("Alt-Enter    Start a new line.\nCtrl-C       Stop the reply.")
+            terminal.note(f"{command.usage(name):<16}{command.help}")
+        terminal.note("Alt-Enter       Start a new line.\nCtrl-C          Stop the reply.")
 
     def exit(self) -> None:
         self.is_over = True
@@ -136,23 +154,31 @@ class Session:
 
 class Command(NamedTuple):
     act: Callable[..., None]
-    takes_file: bool
+    argument: str
     help: str
 
+    @property
+    def takes_file(self) -> bool:
+        return self.argument == "FILE"
+
     def usage(self, name: str) -> str:
-        return f"{name} FILE" if self.takes_file else name
+        return f"{name} {self.argument}".rstrip()
 
 
 COMMANDS = {
-    "/save": Command(Session.save, True, "Save the conversation."),
-    "/save!": Command(Session.replace, True, "Save it over another file."),
-    "/load": Command(Session.load, True, "Carry on a saved one."),
-    "/clear": Command(Session.clear, False, "Start a new one."),
-    "/image": Command(Session.attach_image, True, "Attach a picture to the next message."),
-    "/audio": Command(Session.attach_audio, True, "Attach a sound."),
-    "/help": Command(Session.help, False, "Show this list."),
-    "/exit": Command(Session.exit, False, "Leave, as Ctrl-D does."),
-    "/quit": Command(Session.exit, False, "The same."),
+    "/system": Command(Session.system, "[TEXT]", 'Show or set the system message. "" removes it.'),
+    "/retry": Command(Session.retry, "", "Answer your last message again."),
+    "/undo": Command(Session.undo, "", "Take back your last message and its reply."),
+    "/save": Command(Session.save, "FILE", "Save the conversation."),
+    "/save!": Command(Session.replace, "FILE", "Save it over another file."),
+    "/load": Command(Session.load, "FILE", "Carry on a saved one."),
+    "/clear": Command(Session.clear, "", "Start a new one."),
+    "/image": Command(Session.attach_image, "FILE", "Attach a picture to the next message."),
+    "/audio": Command(Session.attach_audio, "FILE", "Attach a sound."),
+    "/help": Command(Session.help, "", "Show this list."),
+    "/exit": Command(Session.exit, "", "Leave, as Ctrl-D does."),
+    "/quit": Command(Session.exit, "", "The same."),
+    "/bye": Command(Session.exit, "", "The same."),
 }
 
 

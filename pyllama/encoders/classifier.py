@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, overload
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import described
 from pyllama.core.model import kinds
 from pyllama.core.model.settings import TaskSettings
 from pyllama.core.native.engine import Floats
@@ -70,6 +72,10 @@ class Classifier(EncoderTask):
         if multi_label is None:
             multi_label = self.model.metadata.get("pyllama.head.multi_label") is True
         self._activation = sigmoid if multi_label or len(self.labels) == 1 else _softmax
+
+    def __repr__(self) -> str:
+        labels = f"labels={reprlib.repr(self.labels)}"
+        return described(self, self.model.path.name, f"n_ctx={self.n_ctx}", labels)
 
     def logits(
         self, texts: str | Texts, *, truncate: bool = False, progress: Progress = False

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import described
 from pyllama.core.model import kinds
 from pyllama.core.model.settings import Pooling, TaskSettings
 from pyllama.core.native.engine import Floats
@@ -18,6 +19,7 @@ from pyllama.encoders import splitting
 from pyllama.encoders.calls import Errand, Steps, Work
 from pyllama.encoders.inputs import Items, as_list
 from pyllama.encoders.packing import in_packs
+from pyllama.encoders.splitting import Passage
 from pyllama.encoders.task import EncoderTask
 from pyllama.encoders.tokenizer import Input, like
 from pyllama.sources import Source
@@ -92,6 +94,10 @@ class Embedder(EncoderTask):
             self.default_prompt = _prompt(self.model, "default", default_prompt)
         self.dimensions = self._host.worker.width
 
+    def __repr__(self) -> str:
+        vectors = f"dimensions={self.dimensions}", f"pooling={self.pooling!r}"
+        return described(self, self.model.path.name, f"n_ctx={self.n_ctx}", *vectors)
+
     @property
     def pooling(self) -> str:
         """The pooling in use."""
@@ -149,6 +155,7 @@ class Embedder(EncoderTask):
         items, cut = as_list("texts", texts), self._cut(truncate)
         return Items(self._tokenizer, "texts", items, cut, self._prefix(prompt)).count_tokens()
 
+    @overload
     def split(
         self,
         text: str,
@@ -156,7 +163,27 @@ class Embedder(EncoderTask):
         tokens: int | None = None,
         overlap: int = 0,
         prompt: PromptName | None = None,
-    ) -> list[str]:
+        offsets: Literal[False] = False,
+    ) -> list[str]: ...
+    @overload
+    def split(
+        self,
+        text: str,
+        *,
+        tokens: int | None = None,
+        overlap: int = 0,
+        prompt: PromptName | None = None,
+        offsets: Literal[True],
+    ) -> list[Passage]: ...
+    def split(
+        self,
+        text: str,
+        *,
+        tokens: int | None = None,
+        overlap: int = 0,
+        prompt: PromptName | None = None,
+        offsets: bool = False,
+    ) -> list[str] | list[Passage]:
         """Cut a text into slices that `embed` can read, between words where it can.
 
         Args:
@@ -164,9 +191,11 @@ class Embedder(EncoderTask):
             tokens: The most in a slice, special tokens and prompt included: by default `max_tokens`.
             overlap: Each starts with up to this many tokens of the one before.
             prompt: The one that `embed` will be given.
+            offsets: Give each as a `Passage`, which also says where it stands in `text`.
         """
         _ = self._host.worker
         checks.utf8("text", text)
+        offsets = checks.boolean("offsets", offsets)
         prefix = self._prefix(prompt)
 
         def count(piece: str) -> int:
@@ -183,7 +212,8 @@ class Embedder(EncoderTask):
             fits=lambda piece: framing + count(prefix + piece) <= limit,
             repeats=lambda piece: overlap > 0 and count(piece) <= overlap,
         )
-        return [like(text, piece) for piece in pieces]
+        passages = [piece._replace(text=like(text, piece.text)) for piece in pieces]
+        return passages if offsets else [passage.text for passage in passages]
 
     def _prefix(self, prompt: str | None) -> str:
         if prompt is None:

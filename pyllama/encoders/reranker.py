@@ -9,6 +9,7 @@ import numpy as np
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import described
 from pyllama.core.model import kinds
 from pyllama.core.model.settings import TaskSettings
 from pyllama.core.native.engine import Floats
@@ -67,6 +68,9 @@ class Reranker(EncoderTask):
             self._template = pair_template(self.model, template)
             self._head = Head(self.model, owned)
             self._pooling = self._head.pooling
+
+    def __repr__(self) -> str:
+        return described(self, self.model.path.name, f"n_ctx={self.n_ctx}")
 
     def score(
         self,

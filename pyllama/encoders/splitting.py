@@ -6,6 +6,7 @@ found by tokenizing candidates, and every slice that is given has itself been me
 
 import re
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from pyllama.errors import InvalidArgumentError
 
@@ -14,7 +15,20 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 _FIRST_GUESS = 256
 
 
-def split(text: str, fits: Callable[[str], bool], repeats: Callable[[str], bool]) -> Iterator[str]:
+class Passage(NamedTuple):
+    """A slice from `Embedder.split`, with its place in the whole text."""
+
+    text: str
+    """It equals `whole[start:stop]`."""
+    start: int
+    """The index of its first character."""
+    stop: int
+    """The index after its last."""
+
+
+def split(
+    text: str, fits: Callable[[str], bool], repeats: Callable[[str], bool]
+) -> Iterator[Passage]:
     """`fits` says whether a slice is short enough, and `repeats` whether an overlap is."""
     start = covered = 0
     while covered < len(text):
@@ -24,7 +38,7 @@ def split(text: str, fits: Callable[[str], bool], repeats: Callable[[str], bool]
         if stop <= covered:  # the overlap left no room for more
             start = covered
             continue
-        yield text[start:stop]
+        yield Passage(text[start:stop], start, stop)
         start, covered = _overlap(text, start, stop, repeats), stop
 
 

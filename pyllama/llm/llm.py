@@ -13,6 +13,7 @@ import numpy as np
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress, reporting
+from pyllama._base.reprs import described
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Messages
 from pyllama.chat.prompt import Prompt, PromptLike
@@ -34,6 +35,7 @@ from pyllama.errors import InvalidArgumentError, StateError
 from pyllama.llm import prepare
 from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
+from pyllama.llm.conversations.file_objects import File
 from pyllama.llm.conversations.history import History
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.loading import caching, setup
@@ -165,6 +167,11 @@ class LLM(Closeable):
             self._host = Host(start, model, owned, at_exit=True)
         self._runner = Runner(self._host, options, template, self._media)
         self.n_ctx = self._runner.traits.positions
+
+    def __repr__(self) -> str:
+        return described(
+            self, self.model.path.name, f"n_ctx={self.n_ctx}", f"parallel={self.parallel}"
+        )
 
     @property
     def adapters(self) -> dict[Change, float]:
@@ -506,6 +513,7 @@ class LLM(Closeable):
         self,
         system: str | None = None,
         *,
+        messages: Iterable[dict[str, Any]] | None = None,
         overflow: Overflow = "raise",
         max_rounds: int = 8,
         approve: Approve | None = None,
@@ -515,7 +523,8 @@ class LLM(Closeable):
         """Start a chat that keeps its messages, and runs its tools.
 
         Args:
-            system: A system message.
+            system: A system message. It replaces one with which `messages` start.
+            messages: What has been said so far, as a list of dicts such as `Conversation.export` gives.
             overflow: For a prompt that has grown too long: `"raise"` raises `ContextFullError`, and
                 `"drop_oldest"` leaves whole turns out of it.
             max_rounds: How often in one turn the model may call tools, before it must answer.
@@ -532,15 +541,18 @@ class LLM(Closeable):
             print(talk.send("What is my name?").text)
             ```
         """
-        said = [] if system is None else [{"role": "system", "content": system}]
+        said = [] if messages is None else checks.items("messages", messages, "a list of dicts")
         history = History(said and chat_messages.checked(said))
         beside = checks.keywords_of(LLM.conversation)
         own = Options().updated({**options, "schema": schema}, beside=beside)
-        return Conversation(self._runner, history, overflow, max_rounds, own, approve)
+        talk = Conversation(self._runner, history, overflow, max_rounds, own, approve)
+        if system is not None:
+            talk.system = system
+        return talk
 
     def load_conversation(
         self,
-        path: str | os.PathLike[str],
+        path: File,
         *,
         overflow: Overflow | None = None,
         max_rounds: int | None = None,
@@ -550,6 +562,7 @@ class LLM(Closeable):
     ) -> Conversation:
         """Go on with a conversation that `Conversation.save` wrote to `path`.
 
+        That may be a binary file object, which is read from where it stands to its end, and left open.
         The other arguments are those of `conversation`, and replace what was saved. A file holds no
         code, so pass again the functions as `tools`, a schema's type, `approve` and a `sampler`. An
         adapter is found by its content among those that are open on this model.

@@ -10,6 +10,7 @@ from typing import Any
 
 from pyllama._base import checks, machine
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import described
 from pyllama.core.context.inspection import InspectSettings
 from pyllama.core.model.footprint import HOST
 from pyllama.core.model.settings import TaskSettings
@@ -90,6 +91,12 @@ class LLMPool(Closeable):
         self._idle_timeout, self._on_load, self._settings = idle_timeout, on_load, settings
         self._counting, self._loading = threading.Lock(), threading.Lock()
         self._closed = False
+
+    def __repr__(self) -> str:
+        loaded = self.loaded
+        return described(
+            self, *(f"{name!r}{' (loaded)' * (name in loaded)}" for name in self.names)
+        )
 
     @property
     def loaded(self) -> dict[str, LLM]:

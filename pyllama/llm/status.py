@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal
 
+from pyllama._base.reprs import described
 from pyllama.llm.results import Timings
 from pyllama.llm.stream import Cancellable
 from pyllama.llm.transcript import timings_of
@@ -96,6 +97,10 @@ class StatusStream(Cancellable):
         self._cancelled = False
         self._last: list[tuple[int, Phase]] | None = None
         self._change = Channel()
+
+    def __repr__(self) -> str:
+        state = "ended" if self._cancelled or self._runtime.is_stopped else "watching"
+        return described(self, f"of {self._runtime.executor.model.path.name}", state)
 
     def cancel(self) -> None:
         """End the iteration."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from pyllama._base.reprs import counted, described
 from pyllama.core.native.handle import Closeable
 from pyllama.llm.results import Chunk, Reply, Value
 from pyllama.llm.transcript import Transcript
-from pyllama.runtime.channel import Channel
+from pyllama.runtime.channel import UNACCEPTED, Channel, Reason
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -51,12 +52,20 @@ class Stream(Cancellable, Generic[Value]):
     """The chunks of a reply, for `for` or `async for`. It is generated whether or not it is read.
 
     Leaving `with`, dropping it, and Ctrl-C or a task's cancellation while waiting on it all cancel it.
+
+    `await stream` gives it back once its request is accepted, or raises what made that be refused. It
+    waits for no place in the queue and no token, so a web route can then choose its status.
     """
 
     def __init__(self, transcript: Transcript, owner: object) -> None:
         self._transcript = transcript
         self._channel = transcript.channel
         self._owner = owner  # keeps the LLM running
+
+    def __repr__(self) -> str:
+        channel = self._channel
+        tokens = sum(len(piece.tokens) for piece in channel.pieces.copy())
+        return described(self, self.id, counted(tokens, "token"), _state_of(channel))
 
     @property
     def id(self) -> int:
@@ -79,6 +88,14 @@ class Stream(Cancellable, Generic[Value]):
     def cancel(self) -> None:
         """End the reply where it is, at once and from any thread."""
         self._channel.cancel()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        channel = self._channel
+        while not (channel.accepted or channel.ended):
+            yield from channel.await_(UNACCEPTED).__await__()
+        if channel.ended:
+            channel.raise_error()
+        return self
 
     def __next__(self) -> Chunk:
         transcript = self._transcript
@@ -118,6 +135,22 @@ class Stream(Cancellable, Generic[Value]):
 
 def channel_of(stream: Stream[Any]) -> Channel:
     return stream._channel  # noqa: SLF001
+
+
+def state_after(outcome: Reason | BaseException) -> str:
+    return (
+        f"failed with {type(outcome).__name__}"
+        if isinstance(outcome, BaseException)
+        else f"ended ({outcome})"
+    )
+
+
+def _state_of(channel: Channel) -> str:
+    if channel.ended:
+        return state_after(channel.ending.outcome)
+    if not channel.tally.started:
+        return "queued"
+    return "generating" if channel.tally.first_token else "reading"
 
 
 async def in_own_thread(function: Callable[[], T]) -> T:

@@ -21,6 +21,8 @@ Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 Waker = Callable[[], object]
 
 _ids = itertools.count(1)
+UNACCEPTED = -1
+"""As the count of pieces seen, it waits for the request to be accepted."""
 
 
 class Likelihood(NamedTuple):
@@ -70,8 +72,9 @@ class Channel:
         self.id, self.priority = next(_ids), priority
         self.rank = (-priority, self.id)
         """The lowest goes first."""
-        self.on_change: Waker = _nothing
-        """Called when the request queues, starts, has read its prompt, and ends."""
+        self.accepted = False
+        """Whether it has been prepared without an error, and has joined the queue."""
+        self._on_change: Waker = _nothing
         self.pieces: list[Piece] = []
         self.tally = Tally(perf_counter())
         self.flag = Flag()
@@ -83,6 +86,19 @@ class Channel:
         self._on_piece: deque[Waker] = deque()
         self._on_end: deque[Waker] = deque()
         self._process = os.getpid()
+
+    @property
+    def on_change(self) -> Waker:
+        """Called when the request queues, starts, has read its prompt, and ends."""
+        return self._on_change
+
+    @on_change.setter
+    def on_change(self, waker: Waker) -> None:
+        """The runtime sets it in each line that the request joins. In the last, it has its prompt."""
+        self._on_change = waker
+        if self.tally.prompt_tokens:
+            self.accepted = True
+            _wake(self._on_piece)
 
     @property
     def ending(self) -> Ending:
@@ -128,7 +144,8 @@ class Channel:
             self.end(ClosedError("this request belongs to the process before the fork"))
         wakers = self._on_end if seen is None else self._on_piece
         wakers.append(waker)
-        if self.ended or (seen is not None and len(self.pieces) > seen):
+        count = len(self.pieces) if self.accepted else UNACCEPTED
+        if self.ended or (seen is not None and count > seen):
             _wake(wakers)
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import pytest
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
+from pyllama.cli.chat_session import Session
 
 GREEDY = ["--temperature", 0, "-n", 4, "--cache-type", "f32"]
 
@@ -38,6 +39,38 @@ def test_save_replaces_another_file_only_if_told_to(cli, tiny, model):
     assert Path("notes").read_text() == "mine"
     assert cli("chat", *tiny, *GREEDY, stdin="/save! notes\nHi\n/SAVE notes").status == 0
     assert len(saved(model, "notes")) == 2
+
+
+def test_retry_undo_system_and_bye(cli, tiny, model):
+    script = (
+        "One\nTwo\n/retry\n/save a\n/undo\n/System 'Tis brief.\r\n/system\n/save b\n/bye\nUnread"
+    )
+    outcome = cli("chat", *tiny, "-n", 4, "--temperature", 5, "--json", stdin=script)
+    one, _, again = (("assistant", record["text"]) for record in outcome.records)
+    assert saved(model, "a") == [("user", "One"), one, ("user", "Two"), again]
+    assert saved(model, "b") == [("system", "'Tis brief."), ("user", "One"), one]
+    assert "user: Two\n" in outcome.err and "\n'Tis brief.\n" in outcome.err
+
+
+def test_a_system_message_outlives_clear_until_it_is_removed(cli, tiny, model):
+    script = '/system New.\n/clear\n/save a\n/system ""\n/system\n/save b'
+    assert "no system message" in cli("chat", *tiny, "--system", "Old.", stdin=script).err
+    assert (saved(model, "a"), saved(model, "b")) == ([("system", "New.")], [])
+
+
+def test_a_pasted_system_message_may_have_lines(llm, capsys):
+    session = Session(llm, None, {}, as_json=False)
+    session.take("/system Be brief.\nRhyme.\n")
+    session.take("/system ")
+    assert capsys.readouterr().err.endswith("set.\nBe brief.\nRhyme.\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("/retry", "no turn to redo"), ("/undo", "cannot undo 1 turn"), ("/undo 2", "as: /undo")],
+)
+def test_commands_that_cannot_be_followed(cli, tiny, line, message):
+    assert message in cli("chat", *tiny, stdin=line).refusal
 
 
 def test_a_long_chat_drops_its_oldest_turns_and_says_so(cli, tiny):

@@ -27,6 +27,23 @@ def test_slices_fit_and_join_to_the_text(splitter, text, tokens):
     assert all(0 < len(splitter.model.vocab.encode("passage: " + p)) <= tokens for p in pieces)
 
 
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(PARTS), max_size=80).map("".join), st.integers(0, 8))
+def test_offsets_lead_to_each_slice_and_cover_the_text(splitter, text, overlap):
+    passages = splitter.split(text, tokens=16, overlap=overlap, offsets=True)
+    plain = splitter.split(text, tokens=16, overlap=overlap)
+    assert [text[p.start : p.stop] for p in passages] == [p.text for p in passages] == plain
+    assert all(type(piece) is str for piece in plain)
+    assert all(a.start < b.start <= a.stop < b.stop for a, b in itertools.pairwise(passages))
+    assert not text or (passages[0].start, passages[-1].stop) == (0, len(text))
+
+
+def test_offsets_tell_equal_slices_apart(embedder):
+    passages = embedder.split(pl.Raw("a " * 9), tokens=5, offsets=True)
+    assert passages == [("a a a ", start, start + 6) for start in (0, 6, 12)]
+    assert all(isinstance(passage.text, pl.Raw) for passage in passages)
+
+
 def test_slices_are_whole_words_and_nearly_full(splitter):
     text = words(500)
     pieces = splitter.split(text)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama._base import checks
+from pyllama._base.reprs import counted, described
 from pyllama.capi import lib
 from pyllama.core.context import fitting, micro_batches, parameters, saving
 from pyllama.core.context.executor import Executor
@@ -84,6 +85,9 @@ class Context(Resource):
         self.n_ctx, self.cache_tokens = traits.n_ctx, traits.cache_tokens
         self.n_batch, self.n_ubatch = traits.n_batch, traits.n_ubatch
         self.memory = Memory(self._executor)
+
+    def __repr__(self) -> str:
+        return described(self, self.model.path.name, f"n_ctx={self.n_ctx}", f"n_seq={self.n_seq}")
 
     @property
     def threads(self) -> int:
@@ -190,6 +194,10 @@ class Batch(Resource):
         self._length = 0
         with self._executor.lock:
             self._handle = self._executor.new_batch()
+
+    def __repr__(self) -> str:
+        sequences = counted(len({run.seq for run in self._runs}), "sequence")
+        return described(self, f"of {counted(self._length, 'token')} in {sequences}")
 
     def __len__(self) -> int:
         return self._length

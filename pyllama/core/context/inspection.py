@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pyllama._base import checks
+from pyllama._base.reprs import described
 from pyllama.capi import lib
 from pyllama.core.context import parameters
 from pyllama.core.model import footprint, quantize
@@ -63,7 +64,7 @@ class ModelInfo:
         self.weight_bytes = header.weight_bytes
 
     def __repr__(self) -> str:
-        return f"<ModelInfo {self.architecture} {self.quantization} in {self.path}>"
+        return described(self, self.path, self.architecture, self.quantization)
 
     @property
     def n_params(self) -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pyllama._base import checks
+from pyllama._base.reprs import counted, described
 from pyllama.capi import lib
 from pyllama.core.context.executor import Executor
 from pyllama.core.context.sequences import within
@@ -35,6 +36,17 @@ class Memory:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._sequences = executor, executor.sequences
         self.kind = executor.traits.kind
+
+    def __repr__(self) -> str:
+        if self._executor.handle.closed:
+            return described(self, self.kind, "closed")
+        records = [record.tokens for record in self._sequences]  # asking the engine needs its lock
+        lengths = [len(tokens) for tokens in records if tokens]
+        held = f"{counted(sum(lengths), 'token')} in {counted(len(lengths), 'sequence')}"
+        edited = records.count(None)
+        return described(
+            self, self.kind, held, edited and f"{edited} more with embeddings or edits"
+        )
 
     @property
     def handle(self) -> Pointer:

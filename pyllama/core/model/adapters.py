@@ -20,6 +20,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from pyllama._base import checks
+from pyllama._base.reprs import described
 from pyllama.capi import ffi, lib
 from pyllama.core.model import weights
 from pyllama.core.model.files.header import Header
@@ -80,6 +81,9 @@ class Adapter(Closeable):
         self._part = _Part(next(_serials), handle)
         _opened.add(self)
 
+    def __repr__(self) -> str:
+        return described(self, f"{self.name} for {self.model.path.name}")
+
     @property
     def closed(self) -> bool:
         """Whether it, or its model, has been closed."""
@@ -123,6 +127,11 @@ class ControlVector:
         self.digest = xxhash.xxh3_128_hexdigest(rows.tobytes())
         self._part = _Part(next(_serials), directions=rows)
         _opened.add(self)
+
+    def __repr__(self) -> str:
+        return described(
+            self, f"{self.name} for {self.model.path.name}", f"digest {self.digest[:8]}"
+        )
 
 
 Change = Adapter | ControlVector

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress, reporting
+from pyllama._base.reprs import described, rounded
 from pyllama.capi import _native, ffi, lib
+from pyllama.core.model import quantize
 from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import WeightFiles
 from pyllama.core.model.loading import Loader
@@ -117,7 +119,10 @@ class ModelFile(Resource):
             return self._loaded.loader.reads_in_place and self._loaded.files.have_changed()
 
     def __repr__(self) -> str:
-        return f"<Model {self.description} from {self.path.name}>"
+        # The engine's description guesses the size from the count of layers.
+        size = self.n_params and f"{rounded(self.n_params)} parameters"
+        kind = quantize.kind_of(self._loaded.header)
+        return described(self, self.path.name, self.architecture, size, kind)
 
 
 def loaded(model: ModelFile) -> Loaded:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from numpy.typing import ArrayLike
 
 from pyllama._base import checks
+from pyllama._base.reprs import described
 from pyllama.core.native import engine
 from pyllama.core.native.handle import Resource
 from pyllama.core.sampling.picker import Function, Picker
@@ -41,6 +42,10 @@ class Sampler(Resource):
         self.seed = None if seed is None else check_seed("seed", seed)
         self._picker = Picker(stages, self.seed)
         self._handle = self._picker.handle
+
+    def __repr__(self) -> str:
+        stages = [getattr(stage, "__name__", stage) for stage in self.stages] or ["with no stages"]
+        return described(self, *stages, self.seed is not None and f"seed={self.seed}")
 
     @property
     def history(self) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from pyllama._base import checks
+from pyllama._base.reprs import counted, described
 from pyllama.capi import _native, ffi, lib
 from pyllama.core.native import engine
 from pyllama.core.native.engine import Pointer
@@ -50,6 +51,11 @@ class Vocab:
         self.eos = self._token_or_none(lib.llama_vocab_eos(vocab))
         self.adds_bos = lib.llama_vocab_get_add_bos(vocab) and self.bos is not None
         self._missing_special = self._find_missing_special()
+
+    def __repr__(self) -> str:
+        return described(
+            self, f"of {counted(self._size, 'token')}", f"bos={self.bos}", f"eos={self.eos}"
+        )
 
     def __len__(self) -> int:
         return self._size

@@ -6,13 +6,13 @@ import copy
 import dataclasses
 import functools
 import math
-import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyllama._base import checks
+from pyllama._base.reprs import counted, described
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Message, Messages
 from pyllama.chat.tools import Tool, ToolLike, tools_of
@@ -21,6 +21,7 @@ from pyllama.errors import ContextFullError, Error, InvalidArgumentError
 from pyllama.llm import prepare
 from pyllama.llm.conversations import conversation_file, stored_options
 from pyllama.llm.conversations.calling import Approve, Caller
+from pyllama.llm.conversations.file_objects import File, name_of
 from pyllama.llm.conversations.history import History
 from pyllama.llm.conversations.turn import Script, Turn
 from pyllama.llm.keywords import ChatOptions
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 Overflow = Literal["raise", "drop_oldest"]
 Schema = Mapping[str, Any] | None
+Retrieved = str | Iterable[str]
 
 _OVERFLOW = checks.Choice({"raise": "raise", "drop_oldest": "drop_oldest"})
 
@@ -42,7 +44,8 @@ class Conversation:
     """Keeps a chat's messages, and runs its tools. It comes from `LLM.conversation`.
 
     A turn that fails or is cancelled leaves it as it was. There is one turn at a time: starting another
-    cancels one that was left unread, and raises while another thread or task is reading one.
+    cancels one that was left unread, and raises while another thread or task is reading one. So do
+    `undo` and setting `system`. Turns are counted by the user's messages.
     """
 
     def __init__(
@@ -65,10 +68,35 @@ class Conversation:
         self._turn: weakref.ref[Turn[Any]] | None = None
         self._lock = threading.Lock()
 
+    def __repr__(self) -> str:
+        return described(
+            self,
+            f"of {counted(len(self._history.messages), 'message')}",
+            self.dropped and f"{self.dropped:,} dropped",
+            self._tools and counted(len(self._tools), "tool"),
+            f"with {self._runner.model.path.name}",
+        )
+
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the OpenAI-style messages so far, with those that the model no longer sees."""
         return copy.deepcopy(self._history.messages)
+
+    @property
+    def system(self) -> str | None:
+        """The text of the system message with which it starts, or None. It may be set."""
+        for message in self._history.opening:
+            if isinstance(content := message["content"], str):
+                return content
+            return "\n".join(part["text"] for part in content if isinstance(part, dict))
+        return None
+
+    @system.setter
+    def system(self, text: str | None) -> None:
+        said = [] if text is None else chat_messages.checked([{"role": "system", "content": text}])
+        with self._lock:
+            self._end_the_last_turn()
+            self._history = self._history.opened_by(said)
 
     @property
     def dropped(self) -> int:
@@ -77,8 +105,10 @@ class Conversation:
 
     def send(
         self,
-        message: Messages,
+        message: Messages | None = None,
         *,
+        context: Retrieved | None = None,
+        redo: int | None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
@@ -95,6 +125,11 @@ class Conversation:
 
         Args:
             message: A str, a list of strs and media, a message dict, or a list of those dicts.
+                With none, the model answers the user's or a tool's message that comes last.
+            context: Retrieved text, or a list of such, to show before the user's message. It stays
+                until the user's next, so a retry has it too, and is in no `messages` or file.
+            redo: Take the place of this turn and all after it: 0 is the first, and -1 the last. With a
+                `message` that is an edit, and with none a retry.
             schema: For the answer that follows the calls. With any other constraint, the model calls
                 no tools unless you pass `tool_choice`.
             **options: For this turn alone, over the conversation's.
@@ -103,27 +138,34 @@ class Conversation:
             ContextFullError: The prompt does not fit, and `overflow` does not make it.
             InvalidArgumentError: A message or an option is wrong, or another turn is being read.
         """
-        return self.stream(message, schema=schema, **options).result()
+        return self.stream(message, context=context, redo=redo, schema=schema, **options).result()
 
     async def asend(
         self,
-        message: Messages,
+        message: Messages | None = None,
         *,
+        context: Retrieved | None = None,
+        redo: int | None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Reply[Value]:
         """As `send`, in an event loop. A tool that is not async runs in a thread."""
-        return await self.stream(message, schema=schema, **options).aresult()
+        turn = self.stream(message, context=context, redo=redo, schema=schema, **options)
+        return await turn.aresult()
 
     def stream(
         self,
-        message: Messages,
+        message: Messages | None = None,
         *,
+        context: Retrieved | None = None,
+        redo: int | None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
     ) -> Turn[Value]:
         """As `send`, and give a `Turn` at once, for `for` or `async for`."""
-        said = chat_messages.copied([message] if isinstance(message, Mapping) else message)
+        given = [message] if isinstance(message, Mapping) else message
+        said = [] if given is None else chat_messages.copied(given)
+        retrieved = None if context is None else _joined(context)
         asked = self._options.updated({**options, "schema": schema})
         shown = asked.presentation
         if shown.continue_final_message or False in (
@@ -135,11 +177,8 @@ class Conversation:
                 "use chat"
             )
         with self._lock:
-            if (last := self._turn and self._turn()) and not last.give_way():
-                raise InvalidArgumentError(
-                    "the last turn is still going on: finish or cancel it, or fork"
-                )
-            history = self._history.extended(said)
+            history = _to_answer(self._history, said, redo, retrieved)
+            self._end_the_last_turn()
             history = history._replace(
                 is_private=history.is_private or options.get("cache") is False
             )
@@ -152,6 +191,24 @@ class Conversation:
     astream = stream
     """The same as `stream`."""
 
+    def undo(self, turns: int = 1) -> list[dict[str, Any]]:
+        """Take back the last `turns`, and return their messages.
+
+        Raises:
+            InvalidArgumentError: There are not so many, or a turn is being read.
+        """
+        count = checks.integer("turns", turns)
+        with self._lock:
+            history = self._history
+            if count > len(starts := history.turns):
+                raise InvalidArgumentError(
+                    f"cannot undo {counted(count, 'turn')}: the conversation has {len(starts)}"
+                )
+            self._end_the_last_turn()
+            stop = starts[-count] if count else len(history.messages)
+            self._history = history.until(stop)
+        return copy.deepcopy(history.messages[stop:])
+
     def fork(self) -> Conversation:
         """A copy that goes its own way. Both start from the same cached tokens."""
         return Conversation(
@@ -163,13 +220,26 @@ class Conversation:
             self._approve,
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def export(self) -> list[dict[str, Any]]:
+        """Give `messages` as plain JSON data, for `json.dumps` and `LLM.conversation(messages=)`.
+
+        Media become inline parts, as for `save`. A `Raw` becomes plain text, so that what comes back
+        from a database or a browser can hold no control token.
+        """
+        chat_messages.require_decodable(messages := self._history.messages)
+        return [conversation_file.as_json(message) for message in messages]
+
+    def save(self, path: File, *, snapshot: bool = True) -> None:
         """Write a file for `LLM.load_conversation`, or raise `StateError` and leave the old one.
 
-        It keeps the messages, the options, the adapters in use and the tools' definitions. Unless there
-        are adapters or a turn had `cache=False`, it also has a state that saves reading them again.
+        It keeps the messages, the options, the adapters in use and the tools' definitions. Media are
+        kept without loss, as inline parts, and are refused over the limit for those.
 
-        Media are kept without loss, as inline parts, and are refused over the limit for those.
+        Args:
+            path: A path, or a binary file object, which is written where it stands and left open. A
+                failure may leave a part in that.
+            snapshot: Also keep a state that saves reading the messages again, and is thousands of
+                times their size. There is none with adapters, or if a turn had `cache=False`.
         """
         history, runner = self._history, self._runner
         chat_messages.require_decodable(history.messages)
@@ -183,7 +253,15 @@ class Conversation:
             history.shown_from,
             runner.traits.positions,
         )
-        conversation_file.save(path, document, runner.fingerprints, self._next_prefix(history))
+        state = self._next_prefix(history) if checks.boolean("snapshot", snapshot) else None
+        conversation_file.save(path, document, runner.fingerprints, state)
+
+    def _end_the_last_turn(self) -> None:
+        """Or it would later put back the history from which it started. The caller holds the lock."""
+        if (last := self._turn and self._turn()) and not last.give_way():
+            raise InvalidArgumentError(
+                "the last turn is still going on: finish or cancel it, or fork"
+            )
 
     def _next_prefix(self, history: History) -> StateData | None:
         """That with which the next prompt will start, whatever is said next."""
@@ -192,7 +270,7 @@ class Conversation:
         if options.adapters or is_private or runner.traits.has_encoder:
             return None
         try:
-            asked = ([*history.shown(), {"role": "user", "content": text}] for text in ("a", "1"))
+            asked = (history.extended(chat_messages.copied(text)).shown() for text in ("a", "1"))
             first, second = (runner.render(messages, options).tokens for messages in asked)
         except Error:
             return None  # the messages are worth saving all the same
@@ -248,14 +326,14 @@ class Conversation:
 
 def restored(
     runner: Runner,
-    path: str | os.PathLike[str],
+    file: File,
     overflow: str | None,
     max_rounds: int | None,
     approve: Approve | None,
     given: Mapping[str, object],
 ) -> Conversation:
-    document, state = conversation_file.load(path, runner.fingerprints)
-    saved = stored_options.decoded(document.options, runner.model, given.keys(), path)
+    document, state = conversation_file.load(file, runner.fingerprints)
+    saved = stored_options.decoded(document.options, runner.model, given.keys(), name_of(file))
     options = saved.updated({"tools": document.tools, **given})
     overflow, n_ctx = overflow or document.overflow, runner.traits.positions
     # With more room than it had, it may show more again.
@@ -266,6 +344,31 @@ def restored(
     if state and state.length < n_ctx and options.over(runner.defaults).handling.cache:
         runner.insert(state, options)
     return talk
+
+
+def _to_answer(
+    history: History, said: list[Message], redo: int | None, context: str | None
+) -> History:
+    if redo is not None:
+        if not (starts := history.turns):
+            raise InvalidArgumentError("there is no turn to redo: the user has said nothing yet")
+        start = starts[checks.integer("redo", redo, -len(starts), len(starts) - 1)]
+        history = history.until(start if said else start + 1)
+    history = history.extended(said)
+    if not (said or any(last["role"] in ("user", "tool") for last in history.messages[-1:])):
+        raise InvalidArgumentError(
+            "there is nothing to answer: pass a message, or redo=-1 to retry"
+        )
+    if context and not history.turns:
+        raise InvalidArgumentError("context goes before a user's message, and there is none")
+    return history if context is None else history._replace(context=context)
+
+
+def _joined(context: Retrieved) -> str:
+    """As plain text, even of a Raw."""
+    wanted = "a str or a list of them"
+    texts = [context] if isinstance(context, str) else checks.items("context", context, wanted)
+    return "\n\n".join(filter(None, (checks.text("each text of context", text) for text in texts)))
 
 
 def _prepared(history: History, tools: Sequence[ToolLike | Tool]) -> dict[str, Tool]:

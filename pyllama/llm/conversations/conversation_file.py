@@ -1,8 +1,7 @@
 """A conversation's file: its messages, and a state that saves reading them again."""
 
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -15,6 +14,8 @@ from pyllama.core.context import stored
 from pyllama.core.context.state import StateData
 from pyllama.core.media.media import Media
 from pyllama.errors import StateError
+from pyllama.llm.conversations import file_objects
+from pyllama.llm.conversations.file_objects import File
 
 _KIND = "conversation"
 
@@ -31,22 +32,21 @@ class SavedConversation(NamedTuple):
 
 
 def save(
-    path: str | os.PathLike[str],
+    file: File,
     document: SavedConversation,
     fingerprints: tuple[str, str],
     state: StateData | None,
 ) -> None:
-    text = json.dumps(document._replace(messages=_tag_raw(document.messages))._asdict())
+    messages = as_json(document.messages, lambda raw: {"raw": raw})
+    text = json.dumps(document._replace(messages=messages)._asdict())
     sections = {"messages": memoryview(text.encode())}
     sections |= state.to_stored(_KIND).sections if state else {}
-    stored.write(path, stored.Contents(_KIND, fingerprints, sections))
+    file_objects.write(file, stored.Contents(_KIND, fingerprints, sections))
 
 
-def load(
-    path: str | os.PathLike[str], fingerprints: tuple[str, str]
-) -> tuple[SavedConversation, StateData | None]:
+def load(file: File, fingerprints: tuple[str, str]) -> tuple[SavedConversation, StateData | None]:
     """With its state, if that is of use here."""
-    contents = stored.read(path, _KIND)
+    contents, path = file_objects.read(file, _KIND), file_objects.name_of(file)
     if contents.fingerprints[0] != fingerprints[0]:
         raise StateError(f"{path} is from a model of another architecture or vocabulary")
     try:
@@ -64,14 +64,15 @@ def load(
     return document, StateData.from_stored(contents) if fits else None
 
 
-def _tag_raw(value: Any) -> Any:
-    if isinstance(value, Raw):
-        return {"raw": value}
+def as_json(value: Any, raw: Callable[[Raw], object] = str) -> Any:
+    """A copy of messages in JSON's own types, with media inline."""
+    if isinstance(value, str):
+        return raw(value) if isinstance(value, Raw) else str(value)
     if isinstance(value, Media):
         return media_parts.to_part(value)
     if isinstance(value, dict):
-        return {key: _tag_raw(item) for key, item in value.items()}
-    return [_tag_raw(item) for item in value] if isinstance(value, list) else value
+        return {key: as_json(item, raw) for key, item in value.items()}
+    return [as_json(item, raw) for item in value] if isinstance(value, list) else value
 
 
 def _untag_raw(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """A conversation's options as JSON. Code is only noted, and an adapter is known by its content."""
 
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
@@ -53,9 +52,7 @@ def encoded(options: Options) -> dict[str, object]:
     }
 
 
-def decoded(
-    stored: Any, model: ModelFile, replaced: Collection[str], path: str | os.PathLike[str]
-) -> Options:
+def decoded(stored: Any, model: ModelFile, replaced: Collection[str], path: str) -> Options:
     """Without those that the caller has `replaced`, if only by None."""
     try:
         kept = {name: value for name, value in stored.items() if name not in replaced}
@@ -71,7 +68,7 @@ def decoded(
         raise StateError(f"{path} has options that are damaged, or too new: {error}") from None
 
 
-def _found(entry: Mapping[str, Any], model: ModelFile, path: str | os.PathLike[str]) -> Change:
+def _found(entry: Mapping[str, Any], model: ModelFile, path: str) -> Change:
     if (change := opened_on(model, entry["digest"])) is None:
         raise StateError(
             f"{path} was saved with the adapter {entry['name']!r}: open that on this model first, "

@@ -12,19 +12,26 @@ import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Generic, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
+from pyllama._base.reprs import described
 from pyllama.errors import InvalidArgumentError
 from pyllama.llm.results import Chunk, Reply, Value
-from pyllama.llm.stream import Cancellable, Stream, in_own_thread
+from pyllama.llm.stream import Cancellable, Stream, in_own_thread, state_after
 from pyllama.runtime.channel import detached
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 Action = Stream[Any] | Callable[[], Any]
 Script = Generator[Action, Any, Reply[Any]]
 
 
 class Turn(Cancellable, Generic[Value]):
-    """The chunks of every round of a conversation's turn. It moves on only while it is read."""
+    """The chunks of every round of a conversation's turn. It moves on only while it is read.
+
+    `await turn` starts its first request, and is then as for a `Stream`.
+    """
 
     def __init__(self, script: Callable[[threading.Event], Script]) -> None:
         self._cancelled = threading.Event()
@@ -34,6 +41,16 @@ class Turn(Cancellable, Generic[Value]):
         self._driving = threading.Lock()
         self._reader = weakref.ref(_caller())
 
+    def __repr__(self) -> str:
+        if (ending := self._ending) is not None:
+            outcome = ending.finish_reason if isinstance(ending, Reply) else ending
+            return described(self, state_after(outcome))
+        if self._cancelled.is_set():
+            return described(self, state_after("cancelled"))
+        if isinstance(action := self._action, Stream):
+            return described(self, f"at {action!r}")
+        return described(self, "not begun" if action is None else "preparing or running tools")
+
     def result(self) -> Reply[Value]:
         """Run the rest of the turn, and return its last reply."""
         self._drive(chunks=False)
@@ -41,7 +58,7 @@ class Turn(Cancellable, Generic[Value]):
 
     async def aresult(self) -> Reply[Value]:
         """As `result`, in an event loop."""
-        await self._adrive(chunks=False)
+        await self._adrive("end")
         return self._reply()
 
     def cancel(self) -> None:
@@ -50,6 +67,12 @@ class Turn(Cancellable, Generic[Value]):
         if isinstance(action := self._action, Stream):
             action.cancel()
 
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from self._adrive("acceptance").__await__()
+        if self._ending is not None:
+            self._reply()
+        return self
+
     def __next__(self) -> Chunk:
         if (chunk := self._drive(chunks=True)) is None:
             self._reply()
@@ -57,7 +80,7 @@ class Turn(Cancellable, Generic[Value]):
         return chunk
 
     async def __anext__(self) -> Chunk:
-        if (chunk := await self._adrive(chunks=True)) is None:
+        if (chunk := await self._adrive("chunk")) is None:
             self._reply()
             raise StopAsyncIteration
         return chunk
@@ -98,7 +121,7 @@ class Turn(Cancellable, Generic[Value]):
                     self._resume(self._script.send, outcome)
         return None
 
-    async def _adrive(self, *, chunks: bool) -> Chunk | None:
+    async def _adrive(self, until: Literal["acceptance", "chunk", "end"]) -> Chunk | None:
         with _Driving(self._begin, self._end):
             while self._ending is None:
                 action = self._action
@@ -106,7 +129,10 @@ class Turn(Cancellable, Generic[Value]):
                     if not isinstance(action, Stream):
                         outcome = action and await in_own_thread(action)
                         outcome = await outcome if inspect.isawaitable(outcome) else outcome
-                    elif chunks and (chunk := await anext(action, None)):
+                    elif until == "acceptance":
+                        await action
+                        break
+                    elif until == "chunk" and (chunk := await anext(action, None)):
                         return chunk
                     else:
                         outcome = await action.aresult()
