@@ -173,7 +173,7 @@ class Embedder(EncoderTask):
         tokens: int | None = None,
         overlap: int = 0,
         prompt: PromptName | None = None,
-        offsets: Literal[True],
+        offsets: Literal[True] = ...,
     ) -> list[Passage]: ...
     def split(
         self,
