@@ -74,7 +74,8 @@ class Channel:
         """The lowest goes first."""
         self.accepted = False
         """Whether it has been prepared without an error, and has joined the queue."""
-        self._on_change: Waker = _nothing
+        self.on_change: Waker = _nothing
+        """Called when the request queues, starts, has read its prompt, and ends."""
         self.pieces: list[Piece] = []
         self.tally = Tally(perf_counter())
         self.flag = Flag()
@@ -88,22 +89,13 @@ class Channel:
         self._process = os.getpid()
 
     @property
-    def on_change(self) -> Waker:
-        """Called when the request queues, starts, has read its prompt, and ends."""
-        return self._on_change
-
-    @on_change.setter
-    def on_change(self, waker: Waker) -> None:
-        """The runtime sets it in each line that the request joins. In the last, it has its prompt."""
-        self._on_change = waker
-        if self.tally.prompt_tokens:
-            self.accepted = True
-            _wake(self._on_piece)
-
-    @property
     def ending(self) -> Ending:
         """Several threads may race to end a request. The first wins."""
         return self._endings[0]
+
+    def accept(self) -> None:
+        self.accepted = True
+        _wake(self._on_piece)
 
     def put(self, piece: Piece) -> None:
         self.pieces.append(piece)
@@ -144,8 +136,8 @@ class Channel:
             self.end(ClosedError("this request belongs to the process before the fork"))
         wakers = self._on_end if seen is None else self._on_piece
         wakers.append(waker)
-        count = len(self.pieces) if self.accepted else UNACCEPTED
-        if self.ended or (seen is not None and count > seen):
+        has_more = seen is not None and len(self.pieces) > seen
+        if self.ended or (self.accepted if seen == UNACCEPTED else has_more):
             _wake(wakers)
 
     @contextlib.contextmanager

@@ -69,6 +69,7 @@ class Runtime(Worker):
         self.scheduler.add(job)
         self._calls.put(None)
         self._announce(job.channel)
+        job.channel.accept()
 
     def submit_later(
         self, channel: Channel, prepare: Callable[[], Job], *, has_media: bool
