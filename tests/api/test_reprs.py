@@ -34,7 +34,7 @@ def table(own):
     rows = np.zeros((model.n_layer - 1, model.n_embd))
     sampler = pl.Sampler(np.copyto, samplers.TopK(7), seed=0)
     return [
-        (model, f"<Model {name}, llama, {model.n_params / 1e6:.3g}M parameters"),
+        (model, f"<Model {name}, llama {model.n_params / 1e6:.3g}M"),
         (info, f"{name}, llama"),
         (info.memory, f"total={info.memory.total}"),
         (vocab, "<Vocab of 32,002 tokens, bos=1, eos=2>"),
@@ -107,7 +107,7 @@ def test_every_public_class_says_what_it_holds():
 
 def test_a_model_is_called_by_its_real_size():
     with pl.Model(SMOLLM) as model:
-        assert ", llama, 135M parameters" in repr(model) and "256M" not in repr(model)
+        assert model.description.startswith("llama 135M ") and model.description in repr(model)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pyllama._base import checks
 from pyllama._base.progress import Progress, reporting
 from pyllama._base.reprs import described, rounded
-from pyllama.capi import _native, ffi, lib
+from pyllama.capi import _native, lib
 from pyllama.core.model import quantize
 from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import WeightFiles
@@ -53,7 +53,7 @@ class ModelFile(Resource):
     architecture: str
     """Such as `"llama"`."""
     description: str
-    """The engine's words for its family, size and quantization."""
+    """Its architecture, number of weights and quantization, such as `"llama 8.03B Q4_K_M"`."""
     vocab: Vocab
     """Its tokens."""
     devices: list[Device]
@@ -101,7 +101,6 @@ class ModelFile(Resource):
         )
         self.metadata = header.metadata
         self.architecture = header.architecture
-        self.description = _describe(pointer)
         self.vocab = Vocab(self._handle, header.metadata)
         self.devices = list(map(devices.describe, gpus or [devices.cpu()]))
         self.n_ctx_train = lib.llama_model_n_ctx_train(pointer)
@@ -110,6 +109,10 @@ class ModelFile(Resource):
         self.gpu_layers = loader.placement.offloaded(self.n_layer)
         self.n_params = lib.llama_model_n_params(pointer)
         self.weight_bytes = header.weight_bytes
+        # The engine's own description guesses the size from the count of layers.
+        size = rounded(self.n_params) if self.n_params else None
+        facts = self.architecture, size, quantize.kind_of(header)
+        self.description = " ".join(filter(None, facts))
 
     @property
     def has_changed(self) -> bool:
@@ -119,10 +122,7 @@ class ModelFile(Resource):
             return self._loaded.loader.reads_in_place and self._loaded.files.have_changed()
 
     def __repr__(self) -> str:
-        # The engine's description guesses the size from the count of layers.
-        size = self.n_params and f"{rounded(self.n_params)} parameters"
-        kind = quantize.kind_of(self._loaded.header)
-        return described(self, self.path.name, self.architecture, size, kind)
+        return described(self, self.path.name, self.description)
 
 
 def loaded(model: ModelFile) -> Loaded:
@@ -142,9 +142,3 @@ def _kind_of(model: Pointer) -> Kind:
     if lib.llama_model_is_recurrent(model):
         return "recurrent"
     return "sliding" if lib.llama_model_n_swa(model) else "attention"
-
-
-def _describe(model: Pointer) -> str:
-    text = ffi.new("char[256]")
-    lib.llama_model_desc(model, text, len(text))
-    return engine.string(text)
