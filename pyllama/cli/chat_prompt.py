@@ -58,7 +58,7 @@ def _take(session: Session, line: str) -> None:
     try:
         session.take(line)
     except KeyboardInterrupt:
-        terminal.aside("\nStopped. The model will not remember this exchange.")
+        terminal.aside("\nStopped. The model will not remember this exchange. /retry asks again.")
     except BrokenPipeError:
         raise
     except (Error, OSError) as error:

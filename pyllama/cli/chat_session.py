@@ -19,12 +19,17 @@ from pyllama.errors import InvalidArgumentError
 # A path or a comment at the start of a message is no command.
 _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
 _SYSTEM = re.compile(r"(/system)\s+(\S.*)", re.IGNORECASE | re.DOTALL)  # it may have lines
+_QUOTED = re.compile(r"""("{3}|"|')((?:(?!\1).)*)\1""", re.DOTALL)
+
+Said = str | list[object]
 
 
 class Session:
     _attached: list[pl.Image | pl.Audio]
     _versions: set[Version]
     """The files that this conversation was loaded from or saved as, which /save may replace."""
+    _unanswered: Said | None
+    """The last message, if its reply was stopped or failed. It is in no history."""
 
     def __init__(
         self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
@@ -66,6 +71,7 @@ class Session:
             path, overflow="drop_oldest", approve=self._approve, **self._options
         )
         self._versions, self._attached = {version} if version else set(), []
+        self._unanswered = None
         messages = self._talk.messages
         terminal.aside(f"Loaded {len(messages)} messages from {file}.")
         for message in messages[-2:]:
@@ -73,20 +79,37 @@ class Session:
 
     def _say(self, text: str) -> None:
         attached, self._attached = self._attached, []  # one that is refused must not stay for good
-        self._show(self._talk.stream([*attached, text] if attached else text))
+        self._send([*attached, text] if attached else text)
+
+    def _send(self, said: Said) -> None:
+        self._unanswered = said
+        self._show(self._talk.stream(said))
 
     def retry(self) -> None:
-        self._show(self._talk.stream(redo=-1))
+        if self._unanswered is not None:
+            self._send(self._unanswered)
+        else:
+            self._require_a_turn("retry")
+            self._show(self._talk.stream(redo=-1))
 
     def undo(self) -> None:
-        question, *_ = self._talk.undo()
-        terminal.aside(f"Took back this and its reply: {_excerpt(question)}")
+        if self._unanswered is not None:
+            self._unanswered = None
+            terminal.aside("Took back your last message, which had no reply.")
+        else:
+            self._require_a_turn("undo")
+            terminal.aside(f"Took back this and its reply: {_excerpt(self._talk.undo()[0])}")
+
+    def _require_a_turn(self, verb: str) -> None:
+        if not any(message["role"] == "user" for message in self._talk.messages):
+            raise InvalidArgumentError(f"there is no message to {verb}")
 
     def system(self, text: str | None = None) -> None:
         if text is None:
             terminal.note(self._talk.system or "There is no system message.")
             return
-        self._talk.system = self._system = None if text == '""' else text
+        quoted = _QUOTED.fullmatch(text)
+        self._talk.system = self._system = (quoted[2].strip() if quoted else text) or None
         terminal.aside(f"The system message is {'set' if self._system else 'removed'}.")
 
     def _show(self, turn: pl.Turn[Any]) -> None:
@@ -97,6 +120,7 @@ class Session:
             else:
                 replies.show_stream(turn)
             replies.warn_if_cut_off(turn.result(), self._options)
+        self._unanswered = None
         if (dropped := self._talk.dropped) > before:
             terminal.aside(
                 f"To fit --n-ctx, the model no longer sees the oldest {dropped} messages."
@@ -141,7 +165,7 @@ class Session:
         self._talk = self._llm.conversation(
             self._system, overflow="drop_oldest", approve=self._approve, **self._options
         )
-        self._versions, self._attached = set(), []
+        self._versions, self._attached, self._unanswered = set(), [], None
 
     def help(self) -> None:
         for name, command in COMMANDS.items():

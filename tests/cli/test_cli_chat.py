@@ -58,6 +58,43 @@ def test_a_system_message_outlives_clear_until_it_is_removed(cli, tiny, model):
     assert (saved(model, "a"), saved(model, "b")) == ([("system", "New.")], [])
 
 
+@pytest.mark.parametrize(
+    ("commands", "asked"),
+    [
+        ("/retry", ["One", "Two"]),
+        ("/undo", ["One"]),
+        ("/undo /undo", []),
+        ("/retry /undo", ["One"]),
+    ],
+)
+def test_retry_and_undo_mean_the_message_whose_reply_was_stopped(
+    llm, tmp_path, monkeypatch, commands, asked
+):
+    def interrupt(chunks):
+        next(chunks)
+        raise KeyboardInterrupt
+
+    session = Session(llm, None, {"max_tokens": 4, "ignore_eos": True}, as_json=False)
+    session.take("One")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("pyllama.cli.replies.show_stream", interrupt)
+        session.take("Two")
+    for line in [*commands.split(), f"/save {tmp_path / 'talk'}"]:
+        session.take(line)
+    assert [m["content"] for m in llm.load_conversation(tmp_path / "talk").messages[::2]] == asked
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [('"Rhyme."', "Rhyme."), ('"""\nSay "a".\n"""', 'Say "a".'), ('"a" or "b"', '"a" or "b"')],
+)
+def test_quotes_around_a_system_message_are_no_part_of_it(llm, capsys, typed, kept):
+    session = Session(llm, None, {}, as_json=False)
+    session.take(f"/system {typed}")
+    session.take("/system")
+    assert capsys.readouterr().err.endswith(f"set.\n{kept}\n")
+
+
 def test_a_pasted_system_message_may_have_lines(llm, capsys):
     session = Session(llm, None, {}, as_json=False)
     session.take("/system Be brief.\nRhyme.\n")
@@ -67,7 +104,7 @@ def test_a_pasted_system_message_may_have_lines(llm, capsys):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("/retry", "no turn to redo"), ("/undo", "cannot undo 1 turn"), ("/undo 2", "as: /undo")],
+    [("/retry", "no message to retry"), ("/undo", "no message to undo"), ("/undo 2", "as: /undo")],
 )
 def test_commands_that_cannot_be_followed(cli, tiny, line, message):
     assert message in cli("chat", *tiny, stdin=line).refusal
