@@ -7,6 +7,7 @@ import stat
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from pyllama._base import atomic, checks
 from pyllama.errors import StateError
@@ -24,7 +25,8 @@ class Contents:
     sections: dict[str, "memoryview"]
 
 
-def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
+def encoded(contents: Contents) -> list["memoryview"]:
+    """The file's bytes, in parts, so that no section is copied."""
     header = json.dumps(
         {
             "kind": contents.kind,
@@ -37,12 +39,16 @@ def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = F
     checksum = hashlib.sha256()
     for part in parts:
         checksum.update(part)
+    return [memoryview(_PREAMBLE.pack(_MAGIC, VERSION, checksum.digest())), *parts]
+
+
+def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = False) -> None:
     target = Path(os.path.realpath(checks.path("path", path)))  # through a link, not over it
     try:
         with atomic.replacing(target, StateError) as draft, draft.open("wb") as file:
             if private:
                 draft.chmod(0o600)
-            file.writelines([_PREAMBLE.pack(_MAGIC, VERSION, checksum.digest()), *parts])
+            file.writelines(encoded(contents))
     except OSError as error:
         raise StateError(f"cannot write {target}: {error.strerror}") from error
 
@@ -50,15 +56,23 @@ def write(path: str | os.PathLike[str], contents: Contents, *, private: bool = F
 def read(path: str | os.PathLike[str], kind: str) -> Contents:
     source = checks.path("path", path)
     try:
-        body = _verified_body(source, kind)
+        if not stat.S_ISREG(source.stat().st_mode):  # reading a pipe would block
+            raise StateError(f"{source} is not a regular file")
+        with source.open("rb") as file:
+            return read_from(file, str(source), kind)
     except OSError as error:
         raise StateError(f"cannot read {source}: {error.strerror}") from error
+
+
+def read_from(file: IO[bytes], name: str, kind: str) -> Contents:
+    """To the file's end. The errors of reading it are the caller's to handle."""
+    body = _verified_body(file, name, kind)
     try:
         contents = _parse(body)
     except (ValueError, KeyError, TypeError, RecursionError, struct.error) as error:
-        raise StateError(f"{source} has a damaged header: {error!r}") from None
+        raise StateError(f"{name} has a damaged header: {error!r}") from None
     if contents.kind != kind:
-        raise StateError(f"{source} holds a {contents.kind}, not a {kind}")
+        raise StateError(f"{name} holds a {contents.kind}, not a {kind}")
     return contents
 
 
@@ -73,24 +87,23 @@ def first_section(path: Path, limit: int) -> bytes:
             raise ValueError(f"{path} has a damaged header") from error
 
 
-def _verified_body(path: Path, kind: str) -> "memoryview":
-    if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe would block
-        raise StateError(f"{path} is not a regular file")
-    with path.open("rb") as file:
-        preamble = file.read(_PREAMBLE.size)
-        if not _MAGIC.startswith(preamble[: len(_MAGIC)]):
-            raise StateError(f"{path} is not a pyllama {kind} file")
-        if len(preamble) < _PREAMBLE.size:
-            raise StateError(f"{path} is empty or cut short")
-        _, version, checksum = _PREAMBLE.unpack(preamble)
-        if not 1 <= version <= VERSION:
-            raise StateError(
-                f"{path} has format version {version}, and this release reads up to {VERSION}: "
-                "it is damaged, or needs a newer pyllama"
-            )
-        body = file.read()
+def _verified_body(file: IO[bytes], name: str, kind: str) -> "memoryview":
+    preamble = b""
+    while len(preamble) < _PREAMBLE.size and (more := file.read(_PREAMBLE.size - len(preamble))):
+        preamble += more  # an unbuffered file may give only a part
+    if not _MAGIC.startswith(preamble[: len(_MAGIC)]):
+        raise StateError(f"{name} is not a pyllama {kind} file")
+    if len(preamble) < _PREAMBLE.size:
+        raise StateError(f"{name} is empty or cut short")
+    _, version, checksum = _PREAMBLE.unpack(preamble)
+    if not 1 <= version <= VERSION:
+        raise StateError(
+            f"{name} has format version {version}, and this release reads up to {VERSION}: "
+            "it is damaged, or needs a newer pyllama"
+        )
+    body = file.read()
     if hashlib.sha256(body).digest() != checksum:
-        raise StateError(f"{path} is damaged or cut short: its checksum does not match")
+        raise StateError(f"{name} is damaged or cut short: its checksum does not match")
     return memoryview(body)
 
 
