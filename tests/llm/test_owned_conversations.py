@@ -12,6 +12,7 @@ import pytest
 from chat.formats import QWEN, open_llm, qwen_call, says, weather
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.datastructures import UploadFile
 from support import EXACT, TOLERANCE, Gate, error_from_fresh
 from tiny_models import KINDS, tiny_model
 from tiny_projectors import tiny_projector
@@ -219,9 +220,11 @@ def test_no_turn_in_flight_puts_back_what_was_changed(llm, change):
         (lambda llm, talk: talk.send(), "nothing to answer"),
         (lambda llm, talk: talk.send("Hi", context=[1]), "context must be a str"),
         (lambda llm, talk: talk.send("Hi", context={"a": "b"}), "context must be a str or"),
-        (lambda llm, talk: setattr(talk, "system", 1), "content must be"),
+        (lambda llm, talk: setattr(talk, "system", 1), "system must be a str"),
+        (lambda llm, talk: llm.conversation(talk.export()), "goes in messages="),
         (lambda llm, talk: talk.save(io.StringIO()), "binary mode"),
         (lambda llm, talk: talk.save(b"name"), "binary mode"),
+        (lambda llm, talk: talk.save(UploadFile(io.BytesIO())), "not async"),
         (lambda llm, talk: talk.save(io.BytesIO(), snapshot="no"), "snapshot must be"),
         (lambda llm, talk: llm.load_conversation(io.StringIO("text")), "binary mode"),
         (lambda llm, talk: llm.conversation(messages=json.dumps(talk.export())), "list of dicts"),
@@ -273,6 +276,26 @@ def test_old_turns_make_room_for_context(tight):
     assert talk.send("Go", context="note " * 60).text == "yes" and talk.dropped == 2
 
 
+@pytest.mark.parametrize("is_undone", [False, True])
+def test_old_turns_return_once_what_pushed_them_out_is_gone(tight, is_undone):
+    talk = tight.conversation(overflow="drop_oldest", choices=["yes"], max_tokens=2)
+    talk.send("word " * 40)
+    talk.send("Hi")
+    talk.send(**{"message": "Go", "message" if is_undone else "context": "note " * 52})
+    assert talk.dropped == 2
+    talk.undo(int(is_undone))
+    talk.send("Next")
+    assert talk.dropped == 0
+
+
+def test_a_private_turn_stays_out_of_the_cache_after_a_file(llm):
+    (talk := llm.conversation(**GREEDY)).send("A secret. " * 20, cache=False)
+    talk.save(file := io.BytesIO())
+    llm.clear_cache()
+    llm.load_conversation(io.BytesIO(file.getvalue())).send("More?")
+    assert llm.chat(talk.messages[:1], **GREEDY).usage.cached_tokens == 0
+
+
 class Trickle(io.RawIOBase):
     """As an unbuffered pipe: no seeking, and only a part of what is asked."""
 
@@ -283,14 +306,15 @@ class Trickle(io.RawIOBase):
         self.data += block[:999]
         return len(block[:999])
 
-    def read(self, size):
-        block, self.data = bytes(self.data[:999]), self.data[999:]
-        return block
+    def readinto(self, buffer):
+        block = self.data[: min(len(buffer), 29)]
+        buffer[: len(block)] = block
+        del self.data[: len(block)]
+        return len(block)
 
 
 def test_a_file_object_holds_what_a_path_does(llm, tmp_path, monkeypatch):
-    (scratch := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))  # no copy goes to a disk
     monkeypatch.setattr("pyllama.llm.conversations.file_objects._BLOCK", 2**14)
     talk = llm.conversation(pl.Raw("Be brief. " * 30), **GREEDY)
     talk.send("Hi")
@@ -309,7 +333,7 @@ def test_a_file_object_holds_what_a_path_does(llm, tmp_path, monkeypatch):
         assert not file.closed
     reply = loaded.send("More?")
     assert (reply.usage.cached_tokens, reply.tokens) == (0, talk.send("More?").tokens)
-    assert isinstance(loaded.system, pl.Raw) and list(scratch.iterdir()) == []
+    assert isinstance(loaded.system, pl.Raw)
 
 
 def test_file_objects_that_fail_are_named(llm, tmp_path):
@@ -332,5 +356,12 @@ def test_file_objects_that_fail_are_named(llm, tmp_path):
     (path := tmp_path / "mine").touch()
     with path.open("rb") as read_only, pytest.raises(pl.StateError, match=r"cannot write .*mine"):
         talk.save(read_only)
+    for count in (0, None):
+        (full := Trickle()).write = lambda block, count=count: count
+        with pytest.raises(pl.StateError, match="takes no more bytes"):
+            talk.save(full)
+    cut = io.BytesIO(gzip.compress(file.getvalue())[:-20])
+    with gzip.open(cut) as archive, pytest.raises(pl.StateError, match="read the file object"):
+        llm.load_conversation(archive)
     with pytest.raises(pl.StateError, match="closed file"):
         llm.load_conversation(read_only)

@@ -93,6 +93,8 @@ class Conversation:
 
     @system.setter
     def system(self, text: str | None) -> None:
+        if not isinstance(text, str | None):
+            raise checks.invalid("system", "a str (a history goes in messages=)", text)
         said = [] if text is None else chat_messages.checked([{"role": "system", "content": text}])
         with self._lock:
             self._end_the_last_turn()
@@ -252,6 +254,7 @@ class Conversation:
             stored_options.encoded(self._options.updated({"adapters": adapters or None})),
             history.shown_from,
             runner.traits.positions,
+            history.is_private,
         )
         state = self._next_prefix(history) if checks.boolean("snapshot", snapshot) else None
         conversation_file.save(path, document, runner.fingerprints, state)
@@ -338,7 +341,9 @@ def restored(
     overflow, n_ctx = overflow or document.overflow, runner.traits.positions
     # With more room than it had, it may show more again.
     is_tight = overflow == "drop_oldest" and n_ctx <= document.n_ctx
-    history = History(document.messages, document.shown_from if is_tight else 0)
+    history = History(
+        document.messages, document.shown_from if is_tight else 0, document.is_private
+    )
     rounds = document.max_rounds if max_rounds is None else max_rounds
     talk = Conversation(runner, history, overflow, rounds, options, approve)
     if state and state.length < n_ctx and options.over(runner.defaults).handling.cache:

@@ -29,6 +29,7 @@ class SavedConversation(NamedTuple):
     shown_from: int = 0
     n_ctx: int = 0
     """The room to which `shown_from` was fitted."""
+    is_private: bool = False
 
 
 def save(
@@ -58,6 +59,7 @@ def load(file: File, fingerprints: tuple[str, str]) -> tuple[SavedConversation, 
         document = document._replace(messages=messages and chat_messages.checked(messages))
         checks.integer("shown_from", document.shown_from, 0, len(messages))
         checks.integer("n_ctx", document.n_ctx)
+        checks.boolean("is_private", document.is_private)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise StateError(f"{path} has damaged messages: {error}") from None
     fits = contents.fingerprints == fingerprints and "blob" in contents.sections

@@ -58,8 +58,11 @@ class History(NamedTuple):
 
     def within(self, room: int, length: Callable[[list[Message]], float]) -> "History":
         """Drop whole turns, oldest first, so that a call never parts from its result."""
-        turns = [self._replace(shown_from=at) for at in self.turns if at >= self.shown_from]
-        if not turns or length(self.shown()) <= room:
+        now = length(self.shown())
+        has_shrunk = self.shown_from and now <= room // 2  # so that dropped turns may return
+        first = 0 if has_shrunk else self.shown_from
+        turns = [self._replace(shown_from=at) for at in self.turns if at >= first]
+        if not turns or (now <= room and not has_shrunk):
             return self
         # All that is left has to be read again, so room is made for a few turns more.
         index = bisect.bisect_left(turns, True, key=lambda h: length(h.shown()) <= room * 3 // 4)
