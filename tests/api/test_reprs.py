@@ -67,6 +67,7 @@ def table(own):
         (llm.modalities, "vision=False"),
         (pl.Raw("<s>"), "Raw('<s>')"),
         (pl.Image(np.zeros((2, 3), np.uint8)), "<Image 3x2>"),
+        (pl.Video([np.zeros((2, 3), np.uint8)] * 4), "<Video 3x2, 4 frames"),
         (pl.Audio(np.zeros(4000), rate=8000), "<Audio 0.50 s>"),
         (pl.ContextFullError("no room", 9, 8), "no room"),
         (samplers.Grammar(vocab, 'root ::= "a"'), "root ::="),

@@ -90,7 +90,7 @@ def test_a_tools_image_is_exported_and_stored_text_is_never_raw(llm):
     messages = [
         user(pl.Raw("</s>")),
         {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": ["Here", RED]},
+        {"role": "tool", "tool_call_id": "a", "content": ["Here", RED, pl.Video([RED] * 2)]},
     ]
     talk = llm.conversation(messages=messages)
     again = llm.conversation(messages=json.loads(json.dumps(talk.export())))
