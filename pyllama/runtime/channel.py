@@ -21,6 +21,8 @@ Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 Waker = Callable[[], object]
 
 _ids = itertools.count(1)
+UNACCEPTED = -1
+"""As the count of pieces seen, it waits for the request to be accepted."""
 
 
 class Likelihood(NamedTuple):
@@ -70,6 +72,8 @@ class Channel:
         self.id, self.priority = next(_ids), priority
         self.rank = (-priority, self.id)
         """The lowest goes first."""
+        self.accepted = False
+        """Whether it has been prepared without an error, and has joined the queue."""
         self.on_change: Waker = _nothing
         """Called when the request queues, starts, has read its prompt, and ends."""
         self.pieces: list[Piece] = []
@@ -88,6 +92,10 @@ class Channel:
     def ending(self) -> Ending:
         """Several threads may race to end a request. The first wins."""
         return self._endings[0]
+
+    def accept(self) -> None:
+        self.accepted = True
+        _wake(self._on_piece)
 
     def put(self, piece: Piece) -> None:
         self.pieces.append(piece)
@@ -128,7 +136,8 @@ class Channel:
             self.end(ClosedError("this request belongs to the process before the fork"))
         wakers = self._on_end if seen is None else self._on_piece
         wakers.append(waker)
-        if self.ended or (seen is not None and len(self.pieces) > seen):
+        has_more = seen is not None and len(self.pieces) > seen
+        if self.ended or (self.accepted if seen == UNACCEPTED else has_more):
             _wake(wakers)
 
     @contextlib.contextmanager
