@@ -81,7 +81,9 @@ llm_options = flags.bundle(
     "llm_settings",
     flags.one("--template", "FILE|NAME", "A chat template, in place of the model's own."),
     flags.one("--projector", "SOURCE", "For images and audio."),
-    flags.one("--draft", "SOURCE|none", "A head or a smaller model that guesses ahead.", type=_draft),
+    flags.one(
+        "--draft", "SOURCE|none", "A head or a smaller model that guesses ahead.", type=_draft
+    ),
     flags.one("--cache-dir", "FOLDER", "Keep what was read there, for later runs."),
     lora_option,
     flags.many(

@@ -25,7 +25,7 @@ def options(*, loading: bool) -> list[Option]:
     off = "`draft=False`" if loading else "`max_draft=0`"
     rows = {
         "speculative": f"Off is {off}. Its fields are as the flat options",
-        "spec_type": f'"none" is {off}. A model\'s own MTP head is used by default, and a head\'s file tells its kind',
+        "spec_type": f'"none" is {off}. Others are the default: a head is known by its file',
         "spec_draft_n_max": "`max_draft=`",
     }
     for field in (*_TUNING[1:], *(_PLACEMENT if loading else ())):

@@ -40,7 +40,9 @@ def upstreams(llm, projector, parts):
     """The next token's log-probabilities, when mtmd's helper has read the parts and placed them."""
     params = lib.mtmd_context_params_default()
     params.n_threads, params.warmup = 1, False
-    mtmd = ffi.gc(lib.mtmd_init_from_file(bytes(projector), llm.model.handle, params), lib.mtmd_free)
+    mtmd = ffi.gc(
+        lib.mtmd_init_from_file(bytes(projector), llm.model.handle, params), lib.mtmd_free
+    )
     marker = ffi.string(lib.mtmd_get_marker(mtmd))
     spelled = b"".join(part.encode() if isinstance(part, str) else marker for part in parts)
     bitmaps = [
@@ -51,7 +53,9 @@ def upstreams(llm, projector, parts):
         for part in parts
         if not isinstance(part, str)
     ]
-    text = ffi.new("struct mtmd_input_text *", (data := ffi.new("char[]", spelled), len(spelled), 1, 1))
+    text = ffi.new(
+        "struct mtmd_input_text *", (data := ffi.new("char[]", spelled), len(spelled), 1, 1)
+    )
     chunks = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
     assert data and not lib.mtmd_tokenize(mtmd, chunks, text, bitmaps, len(bitmaps))
     with pl.Context(llm.model, n_ctx=2048, n_ubatch=2048, **EXACT) as context:
@@ -67,7 +71,9 @@ def error(reply, row):
 
 def difference(reply, other):
     assert reply.tokens == other.tokens
-    return max(abs(a.logprob - b.logprob) for a, b in zip(reply.logprobs, other.logprobs, strict=True))
+    return max(
+        abs(a.logprob - b.logprob) for a, b in zip(reply.logprobs, other.logprobs, strict=True)
+    )
 
 
 @pytest.mark.parametrize("n_ubatch", [16, 512])
@@ -219,7 +225,9 @@ def test_a_projector_counts_in_inspect_and_in_fitting(tmp_path, monkeypatch):
     assert both.compute > alone.compute
 
     monkeypatch.setattr(machine, "free_memory", lambda: 2**30)
-    monkeypatch.setattr("pyllama.capi._native.projector_needs", lambda *_: ({"CPU": 2**30 * 9 // 10}, 0))
+    monkeypatch.setattr(
+        "pyllama.capi._native.projector_needs", lambda *_: ({"CPU": 2**30 * 9 // 10}, 0)
+    )
     pl.LLM(model, projector=False, threads=1).close()
     with pytest.warns(RuntimeWarning, match="memory is short"):
         pl.LLM(model, threads=1).close()

@@ -52,7 +52,9 @@ def test_a_head_changes_no_bit(pair):
         assert list(map(outcome, replies)) == list(map(outcome, talk(plain)))
     usage = replies[0].usage
     assert usage.drafted_tokens > usage.accepted_tokens
-    assert usage.accepted_tokens >= {"own": 35, "mtp": 35, "eagle": 3, "eagle-hybrid": 3}.get(pair, 0)
+    assert usage.accepted_tokens >= {"own": 35, "mtp": 35, "eagle": 3, "eagle-hybrid": 3}.get(
+        pair, 0
+    )
 
 
 def test_a_hybrid_model_takes_a_wrong_guess_back_without_reading_again(steps):
@@ -121,7 +123,9 @@ def test_no_pair_of_head_and_model_kills_the_process():
                 except (pl.ModelError, pl.UnsupportedError):
                     print("E", end="")
     """
-    models = [tiny_model(name, vocab="test", template=None) for name in ("mamba", "gemma4", "qwen35")]
+    models = [
+        tiny_model(name, vocab="test", template=None) for name in ("mamba", "gemma4", "qwen35")
+    ]
     heads = [mtp_head(), eagle_head(), dflash_head(), gemma_assistant()]
     outcomes = run_python(script, *models, tiny_model("llama"), *heads)
     assert (outcomes[8:11], outcomes[12:]) == ("...", "EEEE")

@@ -59,7 +59,9 @@ def test_a_request_is_drafted_beside_one_that_is_not(any_model, steps):
     noise = random_tokens(300, seed=5)
     with pl.LLM(any_model, **EXACT) as llm:
         other = llm.stream_complete([1], sampler=forcing(noise), max_tokens=300, logprobs=2)
-        copy = llm.complete(TEXT, sampler=forcing([*TEXT[:200], *TEXT[220:]]), max_tokens=380, logprobs=2)
+        copy = llm.complete(
+            TEXT, sampler=forcing([*TEXT[:200], *TEXT[220:]]), max_tokens=380, logprobs=2
+        )
         assert error_from_fresh(any_model, [1], other.result()) < TOLERANCE
     assert error_from_fresh(any_model, TEXT, copy) < TOLERANCE
     assert sum(len(runs) == 2 and min(runs) == 1 and 8 <= max(runs) <= 16 for runs in steps) > 10

@@ -71,7 +71,9 @@ def widened(image: Image) -> NDArray[np.uint8]:
     strip, longer = PIL.Image.fromarray(image.pixels), min(longer, _LONGEST_STRIP)
     strip.thumbnail((longer, longer))
     shorter = -(-longer // _MOST_ASPECT)
-    canvas = PIL.Image.new("RGB", (longer, shorter) if width > height else (shorter, longer), "white")
+    canvas = PIL.Image.new(
+        "RGB", (longer, shorter) if width > height else (shorter, longer), "white"
+    )
     canvas.paste(strip)
     return np.asarray(canvas)
 
