@@ -48,7 +48,7 @@ def main() -> int:
     options, rest = parser.parse_known_args()
     if rest and options.command not in PASS_THROUGH:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if options.command != "vendor":
+    if options.command != "vendor" and not compiler.zig_target():  # which the environment brings
         compiler.cxx_compiler()
     environment.create()
     if not environment.is_active():

@@ -64,8 +64,9 @@ def build_sdist(sdist_directory: str, config_settings: Settings | None = None) -
 @contextmanager
 def _in_workspace(settings: Settings) -> Iterator[Settings]:
     # CMake must use the compilers that the workspace is keyed by, not Python's own.
-    os.environ["CXX"] = " ".join(compiler.cxx_compiler())
-    os.environ["CC"] = " ".join(compiler.c_compiler())
+    if not compiler.zig_target():  # which cmake/zig.cmake names
+        os.environ["CXX"] = " ".join(compiler.cxx_compiler())
+        os.environ["CC"] = " ".join(compiler.c_compiler())
     os.environ.setdefault("CMAKE_GENERATOR", "Ninja")  # Visual Studio's would ignore those two
     # ninja's default of two more jobs than cores only costs memory.
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count() or 1))

@@ -1,10 +1,12 @@
 """Finds the compilers, and says what tells one toolchain's output from another's."""
 
+import importlib.util
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from bindings import BuildError
@@ -12,25 +14,38 @@ from bindings import BuildError
 _INSTALL = {
     "Linux": "install g++ or clang (on Debian and Ubuntu: apt install g++)",
     "Darwin": "run xcode-select --install",
-    "Windows": "install LLVM's clang and Visual Studio's C++ build tools",
 }
+_ZIG_TARGETS = {"win-amd64": "x86_64-windows-gnu", "win-arm64": "aarch64-windows-gnu"}
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CMAKE_ARGS", "ARCHFLAGS")
 
 
 def c_compiler() -> list[str]:
-    return _find("CC", "C", ("cc", "gcc", "clang"))
+    return _zig("cc") or _find("CC", "C", ("cc", "gcc", "clang"))
 
 
 def cxx_compiler() -> list[str]:
-    return _find("CXX", "C++", ("c++", "g++", "clang++"))
+    return _zig("c++") or _find("CXX", "C++", ("c++", "g++", "clang++"))
+
+
+def zig_target() -> str:
+    """Empty unless the build is for Windows. MSVC cannot compile our kernels, so it brings a clang."""
+    return _ZIG_TARGETS.get(sysconfig.get_platform(), "")
+
+
+def _zig(driver: str) -> list[str]:
+    if not zig_target():
+        return []
+    package = importlib.util.find_spec("ziglang")
+    program = package and package.origin and shutil.which("zig", path=Path(package.origin).parent)
+    if not program:
+        raise BuildError("No compiler for Windows: pip install ziglang.")
+    return [Path(program).as_posix(), driver, "-target", zig_target()]
 
 
 def _find(variable: str, language: str, names: tuple[str, ...]) -> list[str]:
     setting = os.environ.get(variable, "")
     # As CMake reads it: a whole path, which may hold spaces and backslashes, or else a command.
     chosen = [setting] if shutil.which(setting) else shlex.split(setting)
-    if platform.system() == "Windows":
-        names = names[-1:]  # only clang has both GCC's flags and the ABI of Python's own compiler
     for command in [chosen] if chosen else [[name] for name in names]:
         if shutil.which(command[0]):
             return command

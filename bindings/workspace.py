@@ -58,6 +58,8 @@ def _sources(pin: Pin, tree: Path) -> dict[str, bytes]:
         "ENGINE_COMMIT": pin.commit[:7],
         "ENGINE_STAMP": pin.stamp,
         "NATIVE_FLAG": compiler.native_flag(),
+        "ZIG": compiler.c_compiler()[0] if compiler.zig_target() else "",
+        "ZIG_TARGET": compiler.zig_target(),
     }
     generated = {
         "pin.cmake": "".join(f"set({name} [[{value}]])\n" for name, value in settings.items()),

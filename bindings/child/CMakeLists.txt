@@ -1,5 +1,8 @@
 add_executable(pyllama-child main.cpp rehearsal.cpp trials.cpp)
 target_include_directories(pyllama-child PRIVATE "${ENGINE_SOURCE}/ggml/src" "${ENGINE_SOURCE}/src")
 target_link_libraries(pyllama-child PRIVATE mtmd llama ggml ${CMAKE_DL_LIBS})
+if(WIN32)
+  target_link_options(pyllama-child PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}/windows.manifest")
+endif()
 set_target_properties(pyllama-child PROPERTIES INSTALL_RPATH ${ORIGIN})
 install(TARGETS pyllama-child DESTINATION pyllama/capi/lib)

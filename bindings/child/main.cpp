@@ -2,7 +2,6 @@
 // It is not Python, so that it starts in milliseconds, and in frozen and embedding programs too.
 #include <cstdio>
 #include <cstdlib>
-#include <iostream>
 #include <map>
 #include <string>
 #include <thread>
@@ -102,25 +101,42 @@ int quantize(const Arguments &arguments) {
     return llama_model_quantize(arguments.at(0).c_str(), arguments.at(1).c_str(), &params) ? kRefused : 0;
 }
 
+void crash_quietly() {
+#ifdef _WIN32
+    SetErrorMode(SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX);
+    _set_abort_behavior(0, _WRITE_ABORT_MSG | _CALL_REPORTFAULT);
+#else
+    const rlimit no_core_file{0, 0};
+    setrlimit(RLIMIT_CORE, &no_core_file);
+#endif
+}
+
+// The parent holds the other end of stdin, which closes even if it is killed.
+void end_with_parent() {
+#ifdef _WIN32
+    const HANDLE input = GetStdHandle(STD_INPUT_HANDLE);
+    SetStdHandle(STD_INPUT_HANDLE, nullptr);  // a library that looked at it on loading would wait for the read
+    std::thread([input] {
+        DWORD count;
+        for (char byte; ReadFile(input, &byte, 1, &count, nullptr) && count;) {}
+        std::_Exit(kRefused);
+    }).detach();
+#else
+    std::thread([] {
+        for (char byte; read(STDIN_FILENO, &byte, 1) > 0;) {}
+        std::_Exit(kRefused);
+    }).detach();
+#endif
+}
+
 int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
         {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
         {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media},
         {"head", try_head}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
-#ifndef _WIN32
-    const rlimit no_core_file{0, 0};
-    setrlimit(RLIMIT_CORE, &no_core_file);
-#endif
-    // The parent holds the other end, and so this process ends even if the parent is killed.
-    std::thread([] {
-#ifdef _WIN32
-        std::cin.get();
-#else
-        for (char byte; read(STDIN_FILENO, &byte, 1) > 0;) {}
-#endif
-        std::_Exit(kRefused);
-    }).detach();
+    crash_quietly();
+    end_with_parent();
     llama_log_set(log_problems, nullptr);
     ggml_backend_load_all_from_path(arguments[1].c_str());
     if (!ggml_backend_reg_count()) return refuse("no CPU plugin runs here");
@@ -131,16 +147,4 @@ int run(const Arguments &arguments) {
 }  // namespace
 
 // It exits at once, since a driver's own exit handlers may crash.
-#ifdef _WIN32
-int wmain(int count, wchar_t **wide) {
-    Arguments arguments;
-    for (int i = 0; i < count; ++i) {
-        char utf8[4 * 32768];
-        WideCharToMultiByte(CP_UTF8, 0, wide[i], -1, utf8, sizeof utf8, nullptr, nullptr);
-        arguments.emplace_back(utf8);
-    }
-    std::_Exit(run(arguments));
-}
-#else
 int main(int count, char **arguments) { std::_Exit(run({arguments, arguments + count})); }
-#endif

@@ -14,7 +14,9 @@
 #include "mtmd.h"
 #include "rehearsal.h"
 
-#ifndef _WIN32
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <dlfcn.h>
 #include <sys/resource.h>
 #endif
@@ -36,7 +38,15 @@ void begin_file_trial() {
 
 // So that a damaged count cannot take much memory or time.
 void cap_resources([[maybe_unused]] std::uintmax_t weight_bytes = 0) {
-#if !defined(_WIN32) && !defined(__SANITIZE_ADDRESS__)
+#if defined(_WIN32)
+    JOBOBJECT_EXTENDED_LIMIT_INFORMATION limits{};
+    limits.BasicLimitInformation.LimitFlags = JOB_OBJECT_LIMIT_PROCESS_MEMORY | JOB_OBJECT_LIMIT_PROCESS_TIME;
+    limits.BasicLimitInformation.PerProcessUserTimeLimit.QuadPart = 10 * 10'000'000;
+    limits.ProcessMemoryLimit = (SIZE_T(2) << 30) + weight_bytes;
+    const HANDLE job = CreateJobObjectW(nullptr, nullptr);
+    SetInformationJobObject(job, JobObjectExtendedLimitInformation, &limits, sizeof limits);
+    AssignProcessToJobObject(job, GetCurrentProcess());
+#elif !defined(__SANITIZE_ADDRESS__)
     const rlim_t bytes = (rlim_t(2) << 30) + weight_bytes;
     const rlimit memory{bytes, bytes};
     const rlimit seconds{10, 11};

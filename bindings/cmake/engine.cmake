@@ -20,7 +20,7 @@ endif()
 unset(GGML_AVAILABLE_BACKENDS CACHE)  # or it would still list the other choice's plugins
 add_subdirectory("${ENGINE_SOURCE}" engine EXCLUDE_FROM_ALL)
 
-if(PYLLAMA_CPU STREQUAL native AND NOT CMAKE_CROSSCOMPILING)
+if(PYLLAMA_CPU STREQUAL native AND (PYLLAMA_RUNS_HERE OR NOT CMAKE_CROSSCOMPILING))
   target_compile_options(ggml-cpu PRIVATE ${NATIVE_FLAG})
 endif()
 
@@ -29,8 +29,10 @@ list(FILTER cpu_plugins INCLUDE REGEX "^ggml-cpu")
 include(cmake/kernels.cmake)
 
 target_sources(llama PRIVATE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp")
+set_property(SOURCE "${ENGINE_SOURCE}/src/llama-grammar.cpp" TARGET_DIRECTORY llama
+  PROPERTY COMPILE_OPTIONS "-include${PROJECT_SOURCE_DIR}/engine/logged_grammar_errors.h")
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF AND CMAKE_SIZEOF_VOID_P EQUAL 8)
-  target_link_options(llama PRIVATE LINKER:--wrap=_Znwm,--wrap=fprintf,--wrap=__fprintf_chk)
+  target_link_options(llama PRIVATE LINKER:--wrap=_Znwm)
   set_property(SOURCE "${PROJECT_SOURCE_DIR}/engine/watchdog.cpp" TARGET_DIRECTORY llama
     PROPERTY COMPILE_DEFINITIONS WRAPS_CALLS)
 endif()
@@ -45,6 +47,8 @@ foreach(target ${libraries} ${cpu_plugins})
   set_property(TARGET ${target} PROPERTY SOVERSION)
   if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
     target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  elseif(ZIG)
+    export_our_names(${target})
   endif()
   install(FILES $<TARGET_FILE:${target}> DESTINATION pyllama/capi/lib)
 endforeach()
@@ -79,6 +83,12 @@ install(FILES
   "${ENGINE_SOURCE}/tools/mtmd/mtmd-helper.h"
   generated/renamed.h
   DESTINATION pyllama/capi/include)
+if(ZIG)
+  cmake_path(GET ZIG PARENT_PATH zig_folder)
+  install(FILES "${zig_folder}/LICENSE" RENAME LICENSE-zig DESTINATION pyllama/capi/licenses)
+  install(FILES "${zig_folder}/lib/libcxx/LICENSE.TXT" RENAME LICENSE-llvm DESTINATION pyllama/capi/licenses)
+  install(FILES "${zig_folder}/lib/libc/mingw/COPYING" RENAME LICENSE-mingw-w64 DESTINATION pyllama/capi/licenses)
+endif()
 install(FILES "${ENGINE_SOURCE}/LICENSE" RENAME LICENSE-llama.cpp DESTINATION pyllama/capi/licenses)
 install(DIRECTORY "${ENGINE_SOURCE}/licenses/" "${ENGINE_SOURCE}/vendor/hash"
   DESTINATION pyllama/capi/licenses FILES_MATCHING PATTERN LICENSE*)

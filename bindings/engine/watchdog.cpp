@@ -1,15 +1,18 @@
-// Compiled into libllama, whose calls of operator new the linker routes through here. A grammar can
+// Compiled into libllama, whose calls of operator new come through here. A grammar can
 // send the engine into an endless or exponential loop, but every such loop allocates.
 #include "watchdog.h"
 
 #include <cstdarg>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <ctime>
 #include <stdexcept>
 
 #ifdef _WIN32
 #include <windows.h>
+#else
+#include <dlfcn.h>
 #endif
 
 namespace {
@@ -42,25 +45,15 @@ void on_abort(const char *message) {
 
 const auto previous_hook = ggml_set_abort_callback(on_abort);
 
-}  // namespace
-
-extern "C" void pyllama_watch(double seconds) { watch = {seconds ? thread_seconds() + seconds : 0, 0, 0}; }
-
-#ifdef WRAPS_CALLS
-extern "C" void *__real__Znwm(size_t size);
-
-extern "C" void *__wrap__Znwm(size_t size) {
+void charge(size_t size) {
     Watch &own = watch;
     if (own.deadline && ((own.bytes += size) > kMaxBytes || (++own.allocations % 256 == 0 && thread_seconds() > own.deadline))) {
         own.deadline = 0;  // unwinding may allocate too
         throw std::runtime_error("it takes too much time or memory: it is ambiguous or left-recursive");
     }
-    return __real__Znwm(size);
 }
 
-// The grammar's parser prints why it failed. Under the watchdog that goes to the log instead.
-static int print(FILE *file, const char *format, va_list arguments) {
-    if (file != stderr || !watch.deadline) return std::vfprintf(file, format, arguments);
+int log_first_line(const char *format, va_list arguments) {
     char text[200];
     const int length = std::vsnprintf(text, sizeof text - 1, format, arguments);
     std::strcpy(text + std::strcspn(text, "\n"), "\n");  // the rest repeats the grammar
@@ -71,13 +64,37 @@ static int print(FILE *file, const char *format, va_list arguments) {
     return length;
 }
 
-#define PRINT_THROUGH                                  \
-    va_list arguments;                                 \
-    va_start(arguments, format);                       \
-    const int length = print(file, format, arguments); \
-    va_end(arguments);                                 \
-    return length
+}  // namespace
 
-extern "C" int __wrap_fprintf(FILE *file, const char *format, ...) { PRINT_THROUGH; }
-extern "C" int __wrap___fprintf_chk(FILE *file, int, const char *format, ...) { PRINT_THROUGH; }
+extern "C" void pyllama_watch(double seconds) { watch = {seconds ? thread_seconds() + seconds : 0, 0, 0}; }
+
+#if defined(WRAPS_CALLS)
+extern "C" void *__real__Znwm(size_t size);
+
+extern "C" void *__wrap__Znwm(size_t size) {
+    charge(size);
+    return __real__Znwm(size);
+}
+#elif defined(_WIN32)
+// On Windows this replaces it in one DLL alone. The runtime's operator delete calls free.
+void *operator new(size_t size) {
+    charge(size);
+    if (void *memory = std::malloc(size ? size : 1)) return memory;
+    throw std::bad_alloc();
+}
+#else
+// It has operator new's symbol but is hidden, so only this library binds to it.
+extern "C" __attribute__((visibility("hidden"))) void *_Znwm(size_t size) {
+    static const auto programs_own = reinterpret_cast<void *(*)(size_t)>(dlsym(RTLD_DEFAULT, "_Znwm"));
+    charge(size);
+    return programs_own(size);
+}
 #endif
+
+int print_or_log(FILE *file, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = file == stderr && watch.deadline ? log_first_line(format, arguments) : std::vfprintf(file, format, arguments);
+    va_end(arguments);
+    return length;
+}

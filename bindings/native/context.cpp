@@ -8,6 +8,11 @@
 #include "module.h"
 #include "cpu_lease.h"
 
+#ifdef _WIN32
+#include <io.h>
+#include <windows.h>
+#endif
+
 namespace {
 
 // Set from any thread, and read by the engine after every node of the graph.
@@ -93,9 +98,10 @@ py::memoryview logits(Address address, int index) {
 // A file's size and time of change. It is asked at every step, and os.fstat would let go of the GIL.
 std::pair<int64_t, int64_t> file_stamp(int descriptor) {
 #ifdef _WIN32
-    struct _stat64 status;
-    if (_fstat64(descriptor, &status)) return {-1, -1};
-    return {status.st_size, status.st_mtime};
+    BY_HANDLE_FILE_INFORMATION status;  // fstat has only whole seconds
+    if (!GetFileInformationByHandle(reinterpret_cast<HANDLE>(_get_osfhandle(descriptor)), &status)) return {-1, -1};
+    const FILETIME changed = status.ftLastWriteTime;
+    return {int64_t(status.nFileSizeHigh) << 32 | status.nFileSizeLow, int64_t(changed.dwHighDateTime) << 32 | changed.dwLowDateTime};
 #else
     struct stat status;
     if (fstat(descriptor, &status)) return {-1, -1};

@@ -1,8 +1,8 @@
 """What a build needs before it compiles: a compiler, its tools and a workspace of its own."""
 
 import dataclasses
-import platform
 import shlex
+import sysconfig
 
 import pytest
 
@@ -72,16 +72,16 @@ def test_a_compiler_may_have_a_space_in_its_path(tmp_path, monkeypatch):
     assert compiler.c_compiler() == [str(program)]
 
 
-def test_windows_builds_only_with_clang(tmp_path, monkeypatch):
-    (tmp_path / "g++").touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(platform, "system", lambda: "Windows")
+def test_windows_builds_with_the_clang_of_a_build_requirement(tmp_path, monkeypatch):
+    (package := tmp_path / "Program Files" / "ziglang").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
 
-    with pytest.raises(BuildError, match="install LLVM's clang"):
+    with pytest.raises(BuildError, match="pip install ziglang"):
         compiler.cxx_compiler()
-    (tmp_path / "clang++").touch(0o755)
-    assert compiler.cxx_compiler() == ["clang++"]
+    (zig := package / "zig").touch(0o755)
+    assert compiler.cxx_compiler() == [str(zig), "c++", "-target", "x86_64-windows-gnu"]
 
 
 def test_the_workspace_key_ignores_the_order_of_definitions():
