@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,10 @@ def replacing(
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
                 shutil.copymode(path, draft)
-            draft.replace(path)
+            try:
+                draft.replace(path)
+            except PermissionError as cause:
+                raise error(f"cannot replace {path}: {_why_refused(cause)}") from cause
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -50,6 +54,12 @@ def sweep(folder: Path) -> None:
             with FileLock(mark.with_name("lock"), timeout=0):
                 pass
             shutil.rmtree(mark.parent)
+
+
+def _why_refused(cause: PermissionError) -> str | None:
+    if sys.platform == "win32":  # whose own words are only "Access is denied"
+        return "it is read-only or open, perhaps as a loaded model. Close it, or use another name"
+    return cause.strerror
 
 
 def _new_scratch(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """What `progress=` means, for every long call."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,13 +16,13 @@ def reporting(progress: Progress, label: str) -> Iterator[Report]:
     """Give the callable through which one phase of work reports its fraction done."""
     if callable(progress):
         yield progress
-    elif progress is True:
+    elif progress is True and sys.stderr:  # a windowed program has none
         from tqdm import tqdm  # slow to import
 
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with tqdm(total=1.0, desc=label, bar_format=layout, leave=False) as bar:
             yield lambda fraction: bar.update(min(fraction, 1.0) - bar.n)
-    elif progress is False or progress is None:
+    elif isinstance(progress, bool | None):
         yield lambda fraction: None
     else:
         raise InvalidArgumentError(f"progress must be a bool or a callable, not {progress!r}")

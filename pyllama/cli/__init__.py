@@ -41,8 +41,10 @@ class _Commands(click.Group):
             raise click.ClickException(keywords.as_flags(str(error), command)) from None
         except KeyboardInterrupt:
             ctx.exit(_INTERRUPTED)
-        except BrokenPipeError:  # the reader has had enough
-            terminal.drop_unwritable_output()
+        except OSError as error:
+            if not terminal.is_closed_pipe(error):
+                raise
+            terminal.drop_unwritable_output()  # the reader has had enough
             ctx.exit()
 
 
@@ -82,6 +84,7 @@ def commands() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit status. A command fails by raising `Error` or `click.ClickException`."""
     terminal.replace_closed_streams()
+    terminal.keep_every_letter()
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.complain(message)
         try:

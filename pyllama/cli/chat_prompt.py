@@ -59,8 +59,8 @@ def _take(session: Session, line: str) -> None:
         session.take(line)
     except KeyboardInterrupt:
         terminal.aside("\nStopped. The model will not remember this exchange. /retry asks again.")
-    except BrokenPipeError:
-        raise
     except (Error, OSError) as error:
+        if terminal.is_closed_pipe(error):
+            raise
         terminal.complain(error)
     terminal.note()

@@ -1,5 +1,7 @@
 """All that the commands print. Neither a model nor a file may drive the terminal through it."""
 
+import errno
+import io
 import json
 import os
 import re
@@ -44,8 +46,10 @@ def note(text: str = "", *, end: str = "\n") -> None:
     """Anything but a result, on stderr."""
     try:
         print(printable(text), end=end, file=sys.stderr, flush=True)
-    except BrokenPipeError:  # the work goes on, though nobody reads about it
-        drop_unwritable_output()
+    except OSError as error:
+        if not is_closed_pipe(error):
+            raise
+        drop_unwritable_output()  # the work goes on, though nobody reads about it
 
 
 def aside(text: str, *, end: str = "\n") -> None:
@@ -67,6 +71,20 @@ def replace_closed_streams() -> None:
     for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+
+
+def keep_every_letter() -> None:
+    """Windows would write to a file or a pipe in a code page, which has few."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
+def is_closed_pipe(error: BaseException) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def drop_unwritable_output() -> None:

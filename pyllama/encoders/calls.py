@@ -8,6 +8,7 @@ hears Ctrl-C or a cancellation at once, and `progress` runs in the caller's thre
 from collections.abc import Callable, Generator, Sequence
 from typing import Generic, TypeVar
 
+from pyllama._base import waiting
 from pyllama._base.progress import Report
 from pyllama.core.context.step import Flag
 from pyllama.core.native.engine import Floats
@@ -31,7 +32,7 @@ class Errand(Generic[T]):
 
     def run(self) -> T:
         with self:
-            while (done := self.pooler.call(self._advance).result()) is not None:
+            while (done := waiting.result(self.pooler.call(self._advance))) is not None:
                 self._report(done)
         self._report(1.0)
         return self._result

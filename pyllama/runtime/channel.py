@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal, NamedTuple, cast
 
+from pyllama._base import waiting
 from pyllama.core.context.step import Flag
 from pyllama.errors import ClosedError, Error
 
@@ -155,7 +156,7 @@ class Channel:
         gate.acquire()
         with self.cancelled_on_interrupt():
             self.watch(gate.release, seen)
-            gate.acquire()
+            waiting.acquire(gate)
 
     async def await_(self, seen: int | None = None) -> None:
         import asyncio  # slow to import

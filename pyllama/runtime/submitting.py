@@ -7,6 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
+from pyllama._base import waiting
 from pyllama.runtime.channel import Channel
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def in_order(
                 continue
             if not started:
                 return
-            index, item = ended.get()
+            index, item = waiting.take(ended)
             running.remove(index)
             on_end(item)
             while started and started[0][0] not in running:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from pyllama._base.stacks import with_room
 from pyllama.core.native.engine import Floats
 from pyllama.core.sampling.logprobs import apply_bitmask
 from pyllama.core.text.grammar import Reach
@@ -75,7 +76,8 @@ def lark_grammar(lark: str) -> str:
 @functools.lru_cache(1024)
 def problem_with(lark: str) -> str:
     """Why llguidance would refuse it, or keep to only a part of it."""
-    _, problems = LLMatcher.validate_grammar_with_warnings(lark_grammar(lark), limits=_LIMITS)
+    validate = LLMatcher.validate_grammar_with_warnings
+    _, problems = with_room(validate, lark_grammar(lark), limits=_LIMITS)
     return _readable(problems[0]).partition("\n")[0] if problems else ""
 
 
@@ -189,7 +191,8 @@ class Compiler:
         source = TokenizerWrapper(self._source)
         _raise_parked()
         tokenizer = LLTokenizer(source)
-        self._compile = functools.lru_cache(_COMPILED_KEPT)(functools.partial(_compile, tokenizer))
+        compile_ = functools.partial(with_room, _compile, tokenizer)
+        self._compile = functools.lru_cache(_COMPILED_KEPT)(compile_)
 
     def start(self, name: str, grammar: str, schema: Any = None) -> Guided:
         matcher = self._compile(name, grammar).deep_copy()

@@ -17,6 +17,7 @@ from pyllama.capi import _native
 from pyllama.errors import ModelError
 
 _CHUNK_BYTES = 2**22
+_seeking = threading.Lock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_native.forget_steps)
@@ -107,5 +108,6 @@ def _digest(file: FileIO) -> str:
 def read_at(file: FileIO, offset: int, size: int) -> bytes:
     if sys.platform != "win32":  # a forked child shares the file's position
         return os.pread(file.fileno(), size, offset)
-    file.seek(offset)
-    return file.read(size)
+    with _seeking:
+        file.seek(offset)
+        return file.read(size)
