@@ -1,12 +1,20 @@
 """The types that a compiler saw, read from the debug information of its output."""
 
+import inspect
+import io
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from elftools.dwarf.die import DIE
+from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
 from elftools.elf.elffile import ELFFile
 
+from .toolchain import IS_WINDOWS
+
 FLAGS = ("-gdwarf-4", "-fno-eliminate-unused-debug-types")
+if IS_WINDOWS:  # or zig adds Microsoft's format too, and names the nameless structs
+    FLAGS += ("-gdwarf32",)
 KEYWORDS = {
     "DW_TAG_structure_type": "struct",
     "DW_TAG_union_type": "union",
@@ -20,14 +28,29 @@ _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_restrict_type")
 
 def definitions(binary: Path) -> Iterator[tuple[str, DIE, str]]:
     """The keyword, entry and source file of everything named and defined at the top level."""
-    with binary.open("rb") as stream:
-        info = ELFFile(stream).get_dwarf_info()
+    content = binary.read_bytes()
+    is_elf = content.startswith(b"\x7fELF")
+    info = ELFFile(io.BytesIO(content)).get_dwarf_info() if is_elf else _from_coff(content)
     for unit in info.iter_CUs():
         files = info.line_program_for_CU(unit)["file_entry"]
         for entry in unit.get_top_DIE().iter_children():
             file = _attribute(entry, "decl_file")
             if entry.tag in KEYWORDS and name(entry) and file and not _is_opaque(entry):
                 yield KEYWORDS[entry.tag], entry, Path(files[file - 1].name.decode()).name
+
+
+def _from_coff(content: bytes) -> DWARFInfo:
+    """A Windows object file, whose offsets between these sections need no relocating."""
+    count, symbols, symbol_count = struct.unpack_from("<2xH4xII", content)
+    long_names = content[symbols + 18 * symbol_count :]
+    sections = {key: None for key in inspect.signature(DWARFInfo).parameters if key != "config"}
+    for label, size, start in struct.iter_unpack("<8s8xII16x", content[20 : 20 + 40 * count]):
+        if label.startswith(b"/"):
+            label = long_names[int(label[1:].rstrip(b"\0")) :].partition(b"\0")[0]
+        if (key := f"{label[1:].decode()}_sec") in sections:
+            stream = io.BytesIO(content[start : start + size])
+            sections[key] = DebugSectionDescriptor(stream, key, start, size, 0)
+    return DWARFInfo(DwarfConfig(True, "x64", 8), **sections)
 
 
 def name(entry: DIE) -> str:
@@ -38,9 +61,9 @@ def target(entry: DIE) -> DIE | None:
     return entry.get_DIE_from_attribute("DW_AT_type") if _attribute(entry, "type") else None
 
 
-def members(struct: DIE, prefix: str = "") -> Iterator[tuple[str, DIE]]:
+def members(record: DIE, prefix: str = "") -> Iterator[tuple[str, DIE]]:
     """Each field's path and type. Those of a nameless struct or union stand in its place."""
-    for member in struct.iter_children():
+    for member in record.iter_children():
         if member.tag != "DW_TAG_member":
             continue
         inner = target(member)

@@ -8,9 +8,9 @@ import pytest
 from pyllama.capi import INCLUDE_DIR
 
 from . import binding, reference
-from .toolchain import elf_only
+from .toolchain import IS_ELF, IS_WINDOWS
 
-pytestmark = elf_only
+pytestmark = pytest.mark.skipif(not (IS_ELF or IS_WINDOWS), reason="cannot read Mach-O objects")
 
 # Each is an edit to one header, and what the comparison must then report.
 FAULTS = {

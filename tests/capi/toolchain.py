@@ -15,16 +15,17 @@ HEADERS = ("llama.h", "gguf.h", "mtmd.h", "mtmd-helper.h", "ggml-backend.h")
 INCLUDES = "".join(f'#include "{name}"\n' for name in HEADERS)
 PREFIX = "pyllama_"
 LIBRARIES = ("mtmd", "llama", "ggml", "ggml-base")
+IS_WINDOWS = sys.platform == "win32"
 
 WITH_HEADERS = (f"-I{INCLUDE_DIR}",)
 WITH_ENGINE = (
     *WITH_HEADERS,
     *("-include", INCLUDE_DIR / "renamed.h"),
-    *(f"-L{LIBRARY_DIR}", f"-Wl,-rpath,{LIBRARY_DIR}"),
+    f"-L{LIBRARY_DIR}",
+    *([] if IS_WINDOWS else [f"-Wl,-rpath,{LIBRARY_DIR}"]),
     *(f"-lpyllama-{name}" for name in LIBRARIES),
 )
 SHARED = ("-shared", "-fPIC")
-
 IS_ELF = any(LIBRARY_DIR.glob("libpyllama-*.so"))
 elf_only = pytest.mark.skipif(not IS_ELF, reason="needs ELF libraries")
 
@@ -47,13 +48,16 @@ def preprocess(source: str, *flags) -> str:
 
 
 def build(output: Path, source: str, *flags, language: str = "c") -> Path:
+    if IS_WINDOWS and not output.suffix:
+        output = output.with_suffix(".exe")
     run(*compiler(language), *flags, "-o", output, source=source)
     return output
 
 
 def run_program(program: Path, *arguments) -> str:
     """EMULATOR names what starts one that was built for another processor."""
-    return run(*shlex.split(os.environ.get("EMULATOR", "")), program, *arguments)
+    emulator = shlex.split(os.environ.get("EMULATOR", ""))
+    return run(*emulator, program, *arguments, cwd=LIBRARY_DIR)  # where Windows will find the DLLs
 
 
 def run_python(script: str, *arguments, folder: Path, options=(), env=None) -> str:

@@ -22,6 +22,7 @@ from pyllama.cli.batching.results_file import Results
 from pyllama.cli.batching.stamps import Stamps
 
 OUT = Path("out.jsonl")
+symlink = os.link if os.name == "nt" else os.symlink  # which takes a privilege there
 
 
 @pytest.fixture
@@ -156,7 +157,7 @@ def test_a_killed_run_resumes_with_none_lost_or_doubled(batch, tiny, pyllama_com
         child.stdin.flush()
         try:
             wait_until(lambda: OUT.exists() and OUT.read_bytes().count(b"\n") >= 5, 120)
-            Path("alias").symlink_to(OUT)
+            symlink(OUT, "alias")
             assert "another batch is writing" in batch("-o", "alias", stdin="Hi").refusal
         finally:
             child.kill()
@@ -209,7 +210,7 @@ def test_it_will_not_touch_a_file_that_is_no_output(model, text):
 def test_it_never_writes_to_its_input(batch, monkeypatch):
     Path("in").write_text("a\n")
     os.link("in", "hard")
-    Path("soft").symlink_to("in")
+    symlink("in", "soft")
     for name in ("in", "hard", "soft"):
         assert "the output is the input" in batch("in", "-o", name).refusal
     with Path("in").open("a") as appended, monkeypatch.context() as patch:

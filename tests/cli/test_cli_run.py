@@ -1,6 +1,7 @@
 """`run`, against the library that it stands for."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_an_image_is_seen(cli, tiny, library):
 
 def test_adapters_apply_with_their_scales(cli, tiny, library, model):
     draw = np.random.default_rng(0).standard_normal
-    lora = tiny_lora("a:b.gguf")
+    lora = tiny_lora("a.gguf" if os.name == "nt" else "a:b.gguf")  # the drive has the colon there
     directions = {"direction.1": draw(model.n_embd, "f4")}
     vector = write(new_path("v.gguf"), {"general.architecture": "controlvector"}, directions)
     outcome = cli("run", *tiny, *GREEDY, "--lora", lora, "--control-vector", f"{vector}:-0.5", "Hi")

@@ -162,7 +162,8 @@ def test_what_would_abort_the_engine_is_an_error():
     script = """
         import signal, sys, pyllama as pl
         for number, (call, path) in enumerate(zip(sys.argv[2::2], sys.argv[3::2])):
-            signal.signal(signal.SIGCHLD, signal.SIG_IGN if number % 2 else signal.SIG_DFL)
+            if sys.platform != "win32":
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN if number % 2 else signal.SIG_DFL)
             try:
                 eval(call)
             except pl.ModelError as error:

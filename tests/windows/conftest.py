@@ -1,0 +1,5 @@
+"""What only Windows does. ci/windows.sh runs these under Wine."""
+
+import sys
+
+collect_ignore_glob = [] if sys.platform == "win32" else ["test_*.py"]
