@@ -39,6 +39,7 @@ ARCHITECTURES: dict[str, Callable[[Model], None]] = {
     "qwen3": attending.qwen3,
     "qwen3moe": attending.qwen3moe,
     "qwen3vl": attending.qwen3vl,
+    "qwen3vlmoe": attending.qwen3vlmoe,
     "gemma4": attending.gemma4,
     "granitemoe": attending.granitemoe,
     "mistral3": attending.mistral3,

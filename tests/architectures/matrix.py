@@ -44,6 +44,7 @@ MATRIX = {
         Architecture("qwen3", "attention"),
         Architecture("qwen3moe", "attention"),
         Architecture("qwen3vl", "attention", on_a_grid=True),
+        Architecture("qwen3vlmoe", "attention", on_a_grid=True),
         Architecture("qwen3next", "hybrid"),
         Architecture("qwen35", "hybrid", on_a_grid=True),
         Architecture("qwen35moe", "hybrid", on_a_grid=True),

@@ -9,8 +9,9 @@ from support import TOLERANCE, error_from_fresh
 
 from pyllama.runtime.cache.checkpoints import SPACING
 
-SYSTEM = "You tell the weather, and you look it up before you do. " * 12
-THOUGHTS = ["I ought to look.", "That settles it.", "No need to look."]
+SYSTEM = "You tell the weather, and you look it up before you do. " * 20
+# The first is longer than a sliding window, and than the gap between two checkpoints.
+THOUGHTS = ["I ought to look. " * 16 + "Yes.", "That settles it.", "No need to look."]
 OSLO = '{"city": "Oslo"}'
 XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 
@@ -31,9 +32,10 @@ QWEN35 = Speech("Qwen3.5-4B", XML_CALL, "{}\n</think>\n\n")
 FAMILIES = {
     "qwen35": QWEN35,
     "qwen35moe": QWEN35,
-    # Upstream has no template of their own for these two, which speak as Qwen3 does.
+    # Upstream has no template of their own for these three, which speak as Qwen3 does.
     "qwen3next": QWEN3,
     "qwen3vl": QWEN3,
+    "qwen3vlmoe": QWEN3,
     "qwen3moe": QWEN3,
     "gemma4": Speech(
         "google-gemma-4-31B-it",
@@ -84,7 +86,7 @@ def test_a_conversation_reasons_calls_and_resumes(architecture):
         (thought and speech.thought.format(thought)) + text
         for thought, text in zip(thoughts, [speech.call, "It is mild.", "No."], strict=True)
     ]
-    with open_llm.__wrapped__(speech.template, architecture, n_ctx=1024) as llm:
+    with open_llm.__wrapped__(speech.template, architecture, n_ctx=1024, n_ubatch=64) as llm:
         talk = llm.conversation(system=SYSTEM, tools=[weather], sampler=says(llm, *texts))
         first = talk.send("How warm is Oslo?")
         second = talk.send("Do I need a coat?", logprobs=3)

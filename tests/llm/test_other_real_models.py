@@ -11,6 +11,7 @@ from support import TESTS, needs_torch
 import pyllama as pl
 
 REFERENCE = json.loads((TESTS / "fixtures" / "generation_reference.json").read_text("utf-8"))
+time_to_import = pytest.mark.timeout(1800)  # gigabytes to download and quantize
 
 
 def test_flan_t5_writes_what_transformers_does():
@@ -48,6 +49,7 @@ def test_smolvlm_names_colours_and_agrees_with_llama_server():
 
 
 @pytest.mark.slow
+@time_to_import
 def test_granite_calls_a_tool_and_uses_its_result():
     asked = []
 
@@ -64,6 +66,7 @@ def test_granite_calls_a_tool_and_uses_its_result():
 
 
 @pytest.mark.slow
+@time_to_import
 def test_the_largest_smollm_remembers_a_turn_and_fills_a_schema():
     @dataclass
     class Person:

@@ -23,6 +23,11 @@ def their_logprobs(model, tokens):
         )
 
 
+def read_weights(folder):
+    stored = SafetensorsModel(folder, folder.name).tensors()
+    return {name: tensor.read() for name, tensor in stored.items()}
+
+
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_checkpoint_gives_the_logits_of_transformers(name, tmp_path):
     # By this name the engine would take Phi-4 for Phi-3, and Phi-3.5 for neither.
@@ -46,8 +51,7 @@ def test_a_checkpoint_gives_the_logits_of_transformers(name, tmp_path):
 
 def test_a_published_mtp_head_is_kept(tmp_path):
     theirs, _ = save(RECIPES["qwen3-next"], folder := tmp_path / "published")
-    stored = SafetensorsModel(folder, "published").tensors()
-    weights = {name: tensor.read() for name, tensor in stored.items()}
+    weights = read_weights(folder)
     last = f"model.layers.{theirs.config.num_hidden_layers - 1}."
     head = {n.replace(last, "mtp.layers.0."): w for n, w in weights.items() if n.startswith(last)}
     norm = weights["model.norm.weight"]
@@ -59,5 +63,17 @@ def test_a_published_mtp_head_is_kept(tmp_path):
     tokens = list(range(300, 310))
     with pl.Model(f"{folder}:F32") as model:
         assert model.metadata["qwen3next.nextn_predict_layers"] == 1
+        ours = fresh_logprobs(model, tokens, start=1)
+    assert np.abs(ours - their_logprobs(theirs, tokens)).max() < TOLERANCE
+
+
+def test_qwen3_vl_experts_load_as_they_are_published_too(tmp_path):
+    theirs, _ = save(RECIPES["qwen3-vl-experts"], folder := tmp_path / "published")
+    weights = read_weights(folder)
+    turned = {n: w.swapaxes(1, 2).copy() for n, w in weights.items() if ".experts." in n}
+    assert len(turned) == 2 * theirs.config.text_config.num_hidden_layers
+    write_weights(folder, weights | turned)
+    tokens = list(range(300, 310))
+    with pl.Model(f"{folder}:F32") as model:
         ours = fresh_logprobs(model, tokens, start=1)
     assert np.abs(ours - their_logprobs(theirs, tokens)).max() < TOLERANCE

@@ -126,12 +126,17 @@ def test_a_module_that_upstream_would_drop_is_refused(hub, dream):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "switch"),
-    [("Qwen3MoeForCausalLM", "norm_topk_prob"), ("DeepseekV3ForCausalLM", "rope_interleave")],
+    ("family", "switches", "message"),
+    [
+        ("Qwen3Moe", {}, "norm_topk_prob is false"),
+        ("Qwen3Moe", {"norm_topk_prob": True, "use_sliding_window": True}, "window is true"),
+        ("Qwen3Next", {"norm_topk_prob": False}, "norm_topk_prob is false"),
+        ("DeepseekV3", {"rope_interleave": False}, "rope_interleave is false"),
+    ],
 )
-def test_a_switch_that_the_engine_would_ignore_is_refused(hub, dream, architecture, switch):
-    edit_json(dream / "config.json", architectures=[architecture], **{switch: False})
-    assert_refused_early(hub, dream, f"{switch} is false")
+def test_a_switch_that_the_engine_would_ignore_is_refused(hub, dream, family, switches, message):
+    edit_json(dream / "config.json", architectures=[f"{family}ForCausalLM"], **switches)
+    assert_refused_early(hub, dream, message)
 
 
 @pytest.mark.parametrize(

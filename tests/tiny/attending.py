@@ -79,9 +79,18 @@ def qwen3moe(model: Model) -> None:
 
 
 def qwen3vl(model: Model) -> None:
+    _see_on_a_grid(model)
+    qwen3(model)
+
+
+def qwen3vlmoe(model: Model) -> None:
+    _see_on_a_grid(model)
+    qwen3moe(model)
+
+
+def _see_on_a_grid(model: Model) -> None:
     model.set("", n_deepstack_layers=2)  # so an input row is three times as wide
     model.set("rope.", dimension_sections=[6, 5, 5, 0])
-    qwen3(model)
 
 
 def gemma4(model: Model) -> None:

@@ -25,19 +25,18 @@ _IMPLIED: dict[str, Metadata] = {
         "{arch}.expert_gating_func": int(ExpertGatingFuncType.SIGMOID),
     },
 }
-# Switches that the engine has always on, and transformers' default for each.
-_ALWAYS_ON = {
-    "Qwen3MoeForCausalLM": ("norm_topk_prob", False),
-    "Qwen3NextForCausalLM": ("norm_topk_prob", True),
-    "DeepseekV3ForCausalLM": ("rope_interleave", True),
+# Switches that the engine ignores: the position that it computes, and transformers' default.
+_FIXED = {
+    "Qwen3MoeForCausalLM": {"norm_topk_prob": (True, False), "use_sliding_window": (False, False)},
+    "Qwen3NextForCausalLM": {"norm_topk_prob": (True, True)},
+    "DeepseekV3ForCausalLM": {"rope_interleave": (True, True)},
 }
 
 
 def require_computable(config: Settings) -> None:
-    if switch := _ALWAYS_ON.get(architectures.name(config)):
-        key, default = switch
-        if not config.get(key, bool, default):
-            raise config.error(f"{key} is false, and the engine computes only what true does")
+    for key, (computed, default) in _FIXED.get(architectures.name(config), {}).items():
+        if (stated := config.get(key, bool, default)) != computed:
+            raise config.error(f"{key} is {json.dumps(stated)}, which the engine would ignore")
 
 
 def implied_keys(config: Settings) -> Metadata:

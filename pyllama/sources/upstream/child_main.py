@@ -50,6 +50,8 @@ def amend(
             model_class.no_mtp = True
         if vocabulary_file:
             model_class.set_vocab = set_our_vocabulary
+        if model_class.__name__ == "Qwen3VLMoeTextModel":
+            transpose_saved_experts(model_class)
         return model_class
 
     def load_config_as_published(*args: Any, **options: Any) -> dict[str, Any]:
@@ -68,6 +70,20 @@ def as_published(config: dict[str, Any]) -> dict[str, Any]:
         for key in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
             config.pop(key, None)
     return config
+
+
+def transpose_saved_experts(model_class: Any) -> None:
+    """Qwen3-VL's experts are published transposed, and transformers saves them as it holds them."""
+    modify = model_class.modify_tensors
+
+    def modify_as_published(self: Any, values: Any, name: str, layer: int | None) -> Any:
+        width, inner = self.hparams["hidden_size"], self.hparams["moe_intermediate_size"]
+        held = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
+        if tuple(values.shape[1:]) == held.get(name.rpartition(".experts.")[2]):
+            values = values.permute(0, 2, 1)
+        return modify(self, values, name, layer)
+
+    model_class.modify_tensors = modify_as_published
 
 
 def end_with_parent(pipe: int) -> None:

@@ -55,6 +55,7 @@ _QWEN_EYES = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads
 _QWEN_EYES |= {"out_hidden_size": 64, "num_position_embeddings": 16}
 _EYES = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
 _EYES |= {"num_attention_heads": 2}
+_PIXTRAL = _EYES | {"model_type": "pixtral", "image_size": 32, "patch_size": 8}
 
 
 def _rope(**parameters):
@@ -65,9 +66,9 @@ def _grid(*sections, **more):
     return _rope(mrope_section=list(sections), mrope_interleaved=True, **more)
 
 
-def _long_rope(pairs, **more):
+def _long_rope(pairs, original_length, **more):
     factors = {"short_factor": [1 + n / 8 for n in range(pairs)], "long_factor": [4.0] * pairs}
-    return {"original_max_position_embeddings": 512} | _rope(
+    return {"original_max_position_embeddings": original_length} | _rope(
         rope_type="longrope", **factors, **more
     )
 
@@ -98,6 +99,11 @@ RECIPES = {
     "qwen3-vl": Recipe(
         *("qwen3vl", "Qwen3VLForConditionalGeneration"),
         _HEADS | _grid(6, 5, 5),
+        _QWEN_EYES | {"deepstack_visual_indexes": [0, 1]},
+    ),
+    "qwen3-vl-experts": Recipe(
+        *("qwen3vlmoe", "Qwen3VLMoeForConditionalGeneration"),
+        _HEADS | _grid(6, 5, 5) | _EXPERTS | {"moe_intermediate_size": 96},  # no matrix is square
         _QWEN_EYES | {"deepstack_visual_indexes": [0, 1]},
     ),
     "gemma4": Recipe(
@@ -142,10 +148,16 @@ RECIPES = {
         _HEADS
         | {"model_type": "ministral3"}
         | _rope(**_YARN, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1),
-        _EYES | {"model_type": "pixtral", "image_size": 32, "patch_size": 8},
+        _PIXTRAL,
     ),
-    "phi-3.5": Recipe("phi3", "Phi3ForCausalLM", _long_rope(8), tokenizer="phi-3"),
-    "phi-4-mini": Recipe("phi3", "Phi3ForCausalLM", _long_rope(6, partial_rotary_factor=0.75)),
+    "mistral-small-3": Recipe(
+        *("mistral3", "Mistral3ForConditionalGeneration"),
+        _HEADS | {"model_type": "mistral", "sliding_window": None},
+        _PIXTRAL,
+    ),
+    # The first takes the short factors, and the second the long ones.
+    "phi-3.5": Recipe("phi3", "Phi3ForCausalLM", _long_rope(8, 512), tokenizer="phi-3"),
+    "phi-4-mini": Recipe("phi3", "Phi3ForCausalLM", _long_rope(6, 32, partial_rotary_factor=0.75)),
     "nemotron-h": Recipe(
         "nemotron_h", "NemotronHForCausalLM", _MAMBA | {"hybrid_override_pattern": "M*-M"}
     ),
@@ -172,9 +184,8 @@ def save(recipe, folder):
     _seed(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if (
-        recipe.architecture == "phi3"
-    ):  # beside this model it opens as another class, and is saved so
+    if recipe.architecture == "phi3":
+        # Beside this model it opens as another class, and is saved so.
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         tokenizer.save_pretrained(folder)
     return model, tokenizer
