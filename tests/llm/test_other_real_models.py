@@ -73,7 +73,7 @@ def test_the_largest_smollm_remembers_a_turn_and_fills_a_schema():
         name: str
         city: str
 
-    with pl.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M", n_ctx=1024) as llm:
+    with pl.LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct", n_ctx=1024) as llm:
         talk = llm.conversation(temperature=0, max_tokens=40)
         first = talk.send("I am Ada and I live in Oslo. Which country is that in? Be brief.")
         second = talk.send("Give my name and my city.", schema=Person, show_schema=False)

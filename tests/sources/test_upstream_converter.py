@@ -131,6 +131,7 @@ def test_a_module_that_upstream_would_drop_is_refused(hub, dream):
         ("Qwen3Moe", {}, "norm_topk_prob is false"),
         ("Qwen3Moe", {"norm_topk_prob": True, "use_sliding_window": True}, "window is true"),
         ("Qwen3Next", {"norm_topk_prob": False}, "norm_topk_prob is false"),
+        ("DeepseekV2", {"topk_method": "group_limited_greedy"}, "group_limited_greedy"),
         ("DeepseekV3", {"rope_interleave": False}, "rope_interleave is false"),
     ],
 )

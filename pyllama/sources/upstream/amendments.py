@@ -25,18 +25,19 @@ _IMPLIED: dict[str, Metadata] = {
         "{arch}.expert_gating_func": int(ExpertGatingFuncType.SIGMOID),
     },
 }
-# Switches that the engine ignores: the position that it computes, and transformers' default.
-_FIXED = {
-    "Qwen3MoeForCausalLM": {"norm_topk_prob": (True, False), "use_sliding_window": (False, False)},
-    "Qwen3NextForCausalLM": {"norm_topk_prob": (True, True)},
-    "DeepseekV3ForCausalLM": {"rope_interleave": (True, True)},
+# For each switch, the position that the engine would ignore, and transformers' default.
+_IGNORED: dict[str, dict[str, tuple[bool | str, bool | str]]] = {
+    "Qwen3MoeForCausalLM": {"norm_topk_prob": (False, False), "use_sliding_window": (True, False)},
+    "Qwen3NextForCausalLM": {"norm_topk_prob": (False, True)},
+    "DeepseekV2ForCausalLM": {"topk_method": ("group_limited_greedy", "greedy")},
+    "DeepseekV3ForCausalLM": {"rope_interleave": (False, True)},
 }
 
 
 def require_computable(config: Settings) -> None:
-    for key, (computed, default) in _FIXED.get(architectures.name(config), {}).items():
-        if (stated := config.get(key, bool, default)) != computed:
-            raise config.error(f"{key} is {json.dumps(stated)}, which the engine would ignore")
+    for key, (ignored, default) in _IGNORED.get(architectures.name(config), {}).items():
+        if config.values.get(key, default) == ignored:
+            raise config.error(f"{key} is {json.dumps(ignored)}, which the engine would ignore")
 
 
 def implied_keys(config: Settings) -> Metadata:

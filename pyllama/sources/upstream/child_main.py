@@ -10,6 +10,7 @@ from typing import Any
 
 _NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-"}
 _NEMOTRON_LETTERS |= {"linear_attention": "M", "full_attention": "*"}
+_PADDED_TO_EIGHT_TOKENS = ("granitehybrid", "nemotron_h", "nemotron_h_moe")
 
 
 def convert(converter: str, changes: str, *arguments: str) -> None:
@@ -38,6 +39,8 @@ def amend(
         for template, value in extra_keys.items():
             if (key := template.format(arch=self.arch)) not in self.kv_data[0]:
                 add(self, key, value)
+        if self.arch in _PADDED_TO_EIGHT_TOKENS:
+            drop_padding(self)
         write_header(self, *args, **options)
 
     def set_our_vocabulary(self: Any) -> None:
@@ -84,6 +87,14 @@ def transpose_saved_experts(model_class: Any) -> None:
         return modify(self, values, name, layer)
 
     model_class.modify_tensors = modify_as_published
+
+
+def drop_padding(file: Any) -> None:
+    """The converter pads the vocabulary but not the weights, which a fine-tune may have resized."""
+    rows = file.tensors[0]["token_embd.weight"].shape[0]
+    for name in ("tokens", "token_type", "scores"):
+        if entry := file.kv_data[0].get(f"tokenizer.ggml.{name}"):
+            entry.value = entry.value[:rows]
 
 
 def end_with_parent(pipe: int) -> None:

@@ -23,6 +23,7 @@ _SIZES = {
     "eos_token_id": 2,
 }
 _HEADS = {"head_dim": 32}
+_RESIZED = {"vocab_size": 49152 + 1}  # as when a fine-tune adds a token to SmolLM's
 _DELTA_NET = _HEADS | {
     "layer_types": ["linear_attention", "full_attention"] * 2,
     "linear_key_head_dim": 16,
@@ -141,7 +142,8 @@ RECIPES = {
         *("granitehybrid", "GraniteMoeHybridForCausalLM"),
         {"num_local_experts": 4, "num_experts_per_tok": 2, "shared_intermediate_size": 64}
         | {"layer_types": ["mamba", "attention"] * 2, "attention_multiplier": 0.2}
-        | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16},
+        | {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16}
+        | _RESIZED,
     ),
     "mistral3": Recipe(
         *("mistral3", "Mistral3ForConditionalGeneration"),
@@ -159,7 +161,9 @@ RECIPES = {
     "phi-3.5": Recipe("phi3", "Phi3ForCausalLM", _long_rope(8, 512), tokenizer="phi-3"),
     "phi-4-mini": Recipe("phi3", "Phi3ForCausalLM", _long_rope(6, 32, partial_rotary_factor=0.75)),
     "nemotron-h": Recipe(
-        "nemotron_h", "NemotronHForCausalLM", _MAMBA | {"hybrid_override_pattern": "M*-M"}
+        "nemotron_h",
+        "NemotronHForCausalLM",
+        _MAMBA | _RESIZED | {"hybrid_override_pattern": "M*-M"},
     ),
     "nemotron-h-experts": Recipe(
         *("nemotron_h_moe", "NemotronHForCausalLM"),
