@@ -13,7 +13,10 @@ SYSTEM = "You tell the weather, and you look it up before you do. " * 20
 # The first is longer than a sliding window, and than the gap between two checkpoints.
 THOUGHTS = ["I ought to look. " * 16 + "Yes.", "That settles it.", "No need to look."]
 OSLO = '{"city": "Oslo"}'
-XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+XML_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
 
 
 class Speech(NamedTuple):
