@@ -13,7 +13,7 @@ from pyllama.errors import ModelError
 IMPORTER_VERSION = 2
 """Raise it whenever the same safetensors model would be imported differently."""
 
-AMENDMENTS_VERSION = 1
+AMENDMENTS_VERSION = 2
 """The same, for what we change in the work of upstream's converter."""
 
 
