@@ -57,6 +57,7 @@ nav:
       - guides/media.md
       - guides/adapters.md
       - guides/encoders.md
+      - guides/speech.md
       - guides/command-line.md
       - guides/server.md
       - guides/backends.md
@@ -72,6 +73,7 @@ nav:
       - reference/settings.md
       - reference/results.md
       - reference/encoders.md
+      - reference/speech.md
       - reference/models.md
       - reference/core.md
       - reference/samplers.md

@@ -1,8 +1,9 @@
 """A voice assistant. It answers each of the RECORDINGS, or with none, the microphone.
 
-It needs espeak-ng, `pip install torch transformers`, and for the microphone, sounddevice.
+It needs `pip install torch transformers sounddevice`, and without a --speaker, espeak-ng.
 """
 
+import contextlib
 import itertools
 import re
 import subprocess
@@ -50,14 +51,28 @@ def hear(whisper: str, recordings: Sequence[Path]) -> Iterator[str]:
         yield transcribe(samples, return_timestamps=True)["text"].strip()  # of any length
 
 
-def say(sentence: str, folder: Path | None) -> None:
-    command = ["espeak-ng", "--stdin"]
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = (folder / f"{number:04}.wav" for number in itertools.count(1))
-        command += ["-w", str(next(name for name in names if not name.exists()))]
-    plain = sentence.replace("[", " ")  # espeak-ng reads what follows "[[" as phonemes
-    subprocess.run(command, input=plain.encode(), check=True)
+def say(sentence: str, speaker: pl.Speaker | None, voice: str | None, folder: Path | None) -> None:
+    if not any(map(str.isalnum, sentence)):
+        return
+    file = folder and new_file(folder)
+    if speaker is None:
+        plain = sentence.replace("[", " ")  # espeak-ng reads what follows "[[" as phonemes
+        command = ["espeak-ng", "--stdin", *(["-w", str(file)] if file else [])]
+        subprocess.run(command, input=plain.encode(), check=True)
+    elif file:
+        speaker.speak(sentence, voice=voice).save(file)
+    else:
+        import sounddevice
+
+        with sounddevice.OutputStream(speaker.rate, channels=1) as loudspeaker:
+            for piece in speaker.stream(sentence, voice=voice):
+                loudspeaker.write(piece.samples)
+
+
+def new_file(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    names = (folder / f"{number:04}.wav" for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
 
 
 def sentences(pieces: Iterable[str]) -> Iterator[str]:
@@ -72,12 +87,25 @@ def sentences(pieces: Iterable[str]) -> Iterator[str]:
 @click.argument("model")
 @click.argument("recordings", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--whisper", default="openai/whisper-base", show_default=True)
+@click.option("--speaker", "speech_model", help="A speech model, in place of espeak-ng.")
+@click.option("--voice", help="One of that model's voices.")
 @click.option("--saved", type=Path, default="voice.chat", help="The conversation's file.")
 @click.option("--speak-to", type=Path, help="A folder for WAV files, in place of the loudspeaker.")
 def main(
-    model: str, recordings: Sequence[Path], whisper: str, saved: Path, speak_to: Path | None
+    model: str,
+    recordings: Sequence[Path],
+    whisper: str,
+    speech_model: str | None,
+    voice: str | None,
+    saved: Path,
+    speak_to: Path | None,
 ) -> None:
-    with pl.LLM(model, n_ctx=2048, parallel=1, progress=True) as llm:
+    with (
+        pl.Speaker(speech_model, progress=True)
+        if speech_model
+        else contextlib.nullcontext() as speaker,
+        pl.LLM(model, n_ctx=2048, parallel=1, progress=True) as llm,
+    ):
         # The file also holds the model's memory of the messages, so they are not read again.
         if saved.exists():
             talk = llm.load_conversation(saved)
@@ -89,7 +117,7 @@ def main(
             turn = talk.stream(question, max_tokens=120, thinking=False)
             for sentence in sentences(chunk.text for chunk in turn):
                 print(sentence)
-                say(sentence, speak_to)  # meanwhile, the model writes on
+                say(sentence, speaker, voice, speak_to)  # meanwhile, the model writes on
             talk.save(saved)
             usage = turn.result().usage
             print(f"({usage.cached_tokens} of {usage.prompt_tokens} prompt tokens were cached)")

@@ -65,5 +65,7 @@ from .sources import convert as convert
 from .sources import quantize as quantize
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
+from .speech.speaker import Speaker as Speaker
+from .speech.stream import SpeechStream as SpeechStream
 
 __version__: str

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
     bind_memory(module);
     bind_progress(module);
     bind_sampling(module);
+    bind_speech(module);
     bind_cpu_lease(module);
     bind_vocab(module);
 }

@@ -21,6 +21,7 @@ from pyllama.cli.subcommands import (
     inspect,
     run,
     serve,
+    speak,
     tokenize,
 )
 from pyllama.errors import Error
@@ -55,6 +56,7 @@ class _Commands(click.Group):
         encoders.embed,
         encoders.rerank,
         encoders.classify,
+        speak.speak,
         tokenize.tokenize,
         inspect.inspect,
         files.pull,

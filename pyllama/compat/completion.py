@@ -10,7 +10,6 @@ from typing import Any
 from pyllama._base import checks
 from pyllama.compat import drafting, inputs, shared
 from pyllama.compat.option import (
-    SPEECH,
     TYPES_ONLY,
     Given,
     Keywords,
@@ -213,5 +212,5 @@ OPTIONS = [
     *elsewhere("call `llm.save_state(path, prompt.tokens + reply.tokens)`", "save_state_path"),
     *elsewhere("call `llm.save_state(path, prompt.tokens[:size])`", "save_state_size"),
     *left_out(TYPES_ONLY, "system_prompt"),
-    *left_out(SPEECH, "guide_tokens"),
+    *elsewhere("`speaker.speak(text)` keeps to its text by itself", "guide_tokens"),
 ]

@@ -12,7 +12,6 @@ Keywords = dict[str, Any]
 TYPES_ONLY = "it is in the binding's types, and the binding does nothing with it"
 MTP = "MTP drafting is not supported"
 PHONES = "it is for phones only"
-SPEECH = "there are no speech synthesis helpers"
 WASM = "there is no WebAssembly build"
 
 

@@ -15,6 +15,7 @@ import pyllama
 from pyllama._base import checks
 from pyllama.dialects.errors import ErrorBody, Refusal
 from pyllama.dialects.fields import Json
+from pyllama.dialects.speech import MEDIA_TYPES
 from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.errors import InvalidArgumentError
@@ -27,6 +28,7 @@ from pyllama.server.refusals import response_for, wire_of
 from pyllama.server.routes import POSTS, Lookups, endpoint
 from pyllama.server.service import Served, Service
 from pyllama.server.turnstile import Turnstile
+from pyllama.speech.speaker import Speaker
 
 _COMPONENT = "#/components/schemas/{model}"
 
@@ -36,9 +38,11 @@ def create_app(
     *,
     embedder: Embedder | None = None,
     reranker: Reranker | None = None,
+    speaker: Speaker | None = None,
     llm_name: str | None = None,
     embedder_name: str | None = None,
     reranker_name: str | None = None,
+    speaker_name: str | None = None,
     api_key: str | Iterable[str] | None = None,
     allow_origins: str | Iterable[str] = (),
     allow_hosts: str | Iterable[str] = (),
@@ -52,10 +56,10 @@ def create_app(
     needs no lifespan events, reads no environment variable, and has a metrics registry of its own.
 
     Args:
-        llm: With `embedder` and `reranker`, what to serve: at least one. Unless its `projector` was
-            named or None, an `LLM` looks for its own when the first image comes. A pool's models are
-            served by their names.
-        llm_name: With `embedder_name` and `reranker_name`, what clients are told: the file's name.
+        llm: With `embedder`, `reranker` and `speaker`, what to serve: at least one. Unless its
+            `projector` was named or None, an `LLM` looks for its own when the first image comes. A
+            pool's models are served by their names.
+        llm_name: With the other names, what clients are told: the file's name.
         api_key: With the rest, as the flags of `pyllama serve`. Your application's own dependencies and
             CORS settings do not replace them. Each of several keys has its own cache and responses.
 
@@ -80,9 +84,12 @@ def create_app(
         *_served("llm", LLM, llm, llm_name, max_queue),
         *_served("embedder", Embedder, embedder, embedder_name, max_queue),
         *_served("reranker", Reranker, reranker, reranker_name, max_queue),
+        *_served("speaker", Speaker, speaker, speaker_name, max_queue),
     ]
     if not models:
-        raise InvalidArgumentError("there is nothing to serve: pass llm, embedder or reranker")
+        raise InvalidArgumentError(
+            "there is nothing to serve: pass llm, embedder, reranker or speaker"
+        )
     if embedder is not None and embedder.pooling == "none":
         raise InvalidArgumentError("the embedder must pool, since a text gets one vector")
     service = Service(models, access.tenants(keys), max_body_bytes, max_queue, truncate=truncate)
@@ -137,13 +144,14 @@ def _add_routes(app: FastAPI, service: Service, keys: list[str]) -> None:
         schema = {"$ref": _COMPONENT.format(model=post.body.__name__)}
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         streams: Json = {"text/event-stream": {}} if "stream" in post.body.model_fields else {}
+        sounds: Json = {kind: {} for kind in MEDIA_TYPES.values() if post.kind is Speaker}
         failure = {"model": wire_of(path).error_model}
         app.post(
             path,
             name=(post.translator or post.handler).__name__,
             description=(post.translator or post.handler).__doc__,
             dependencies=keyed,
-            responses={200: {"content": streams}, "4XX": failure, "5XX": failure},
+            responses={200: {"content": streams | sounds}, "4XX": failure, "5XX": failure},
             openapi_extra={"requestBody": body},
         )(endpoint(service, post))
     app.get("/v1/models", dependencies=keyed)(lookups.models)

@@ -17,23 +17,25 @@ from pyllama.server.refusals import response_for, wire_of
 
 Events = AsyncGenerator[bytes, None]
 Answer = bytes | Events
-"""A JSON document, or server-sent events."""
+"""A JSON document, or server-sent events; or a sound, whole or in pieces."""
 
 PING_SECONDS = 10.0
 DOCUMENT_SECONDS = 240.0  # for which a document's status waits: Node gives up at 300
 
 _JSON = [(b"content-type", b"application/json")]
-_EVENTS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
+_UNBUFFERED = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds them back
 ]
+_EVENTS = [(b"content-type", b"text/event-stream; charset=utf-8"), *_UNBUFFERED]
 
 
 class Exchange(Response):
     def __init__(self, answer: Callable[["Exchange"], Awaitable[Answer]], places: Share) -> None:
         super().__init__()
         self.is_streamed = False
+        self.sound_type: str | None = None
+        """If the answer is one. No ping, error or closing word can then go among its bytes."""
         self.failure_events: Callable[[Json], list[Json]] = _as_it_is
         self.held = contextlib.AsyncExitStack()
         """What the answer needs until its last byte."""
@@ -73,21 +75,24 @@ class Exchange(Response):
             await asyncio.sleep(PING_SECONDS / 4)
             patience = PING_SECONDS if self.is_streamed or self._has_begun else DOCUMENT_SECONDS
             is_idle = self._blocked_since == math.inf and not self._has_ended
-            if is_idle and time.monotonic() - self._last_word >= patience:
+            if is_idle and not self.sound_type and time.monotonic() - self._last_word >= patience:
                 await self._begin(200, _EVENTS if self.is_streamed else _JSON)
                 await self._more(b": ping\n\n" if self.is_streamed else b"\n")
 
     async def _respond(self) -> None:
         try:
             async with self.held:
-                if isinstance(answer := await self._answer(self), bytes):
-                    await self._begin(200, [*_JSON, (b"content-length", b"%d" % len(answer))])
+                answer = await self._answer(self)
+                sound = self.sound_type and [(b"content-type", self.sound_type.encode())]
+                if isinstance(answer, bytes):
+                    length = (b"content-length", b"%d" % len(answer))
+                    await self._begin(200, [*(sound or _JSON), length])
                     return await self._end(answer)
                 async for data in await self.held.enter_async_context(contextlib.aclosing(answer)):
                     # The status waits for the first event, so that an early failure can still set it.
-                    await self._begin(200, _EVENTS)
+                    await self._begin(200, [*sound, *_UNBUFFERED] if sound else _EVENTS)
                     await self._more(data)
-            return await self._end(self.wire.end)
+            return await self._end(b"" if sound else self.wire.end)
         except Exception as error:
             return await self._fail(refusal_for(error))
 
@@ -99,7 +104,7 @@ class Exchange(Response):
         elif self.is_streamed:
             await self._end(self.wire.events(self.failure_events(self.wire.error(refusal))))
         else:  # left unfinished, so that no client takes its status for success
-            await self._more(bytes(response.body))
+            await self._more(b"" if self.sound_type else bytes(response.body))
 
     async def _begin(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._has_begun:

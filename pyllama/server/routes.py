@@ -16,6 +16,7 @@ from pyllama.dialects.errors import Refusal
 from pyllama.dialects.fields import Json
 from pyllama.dialects.responses.reply import Responses, missing
 from pyllama.dialects.responses.request import ResponsesRequest
+from pyllama.dialects.speech import SpeechRequest
 from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.llm.llm import LLM
@@ -25,7 +26,9 @@ from pyllama.server.encoders import embed, rerank, with_vocabulary
 from pyllama.server.exchange import Answer, Exchange
 from pyllama.server.generation import count_tokens, generate
 from pyllama.server.queues import Share
-from pyllama.server.service import Served, Service, Visit
+from pyllama.server.service import AnyTask, Served, Service, Visit
+from pyllama.server.speech import speak
+from pyllama.speech.speaker import Speaker
 
 _SMALL_BYTES = 2**15
 _METRICS = "text/plain; version=0.0.4"
@@ -33,7 +36,7 @@ _METRICS = "text/plain; version=0.0.4"
 
 class Post(NamedTuple):
     body: type[fields.ModelRequest]
-    kind: type[LLM | Embedder | Reranker] | None
+    kind: type[AnyTask] | None
     """None if any model can answer."""
     handler: Callable[..., Awaitable[Answer]]
     translator: Callable[..., object] | None = None
@@ -48,6 +51,7 @@ POSTS = {
     "/v1/messages/count_tokens": Post(MessagesRequest, LLM, count_tokens),
     "/v1/embeddings": Post(fields.EmbeddingRequest, Embedder, embed),
     "/v1/rerank": Post(fields.RerankRequest, Reranker, rerank),
+    "/v1/audio/speech": Post(SpeechRequest, Speaker, speak),
     "/tokenize": Post(fields.TokenizeRequest, None, with_vocabulary, tokens.tokenize),
     "/detokenize": Post(fields.DetokenizeRequest, None, with_vocabulary, tokens.detokenize),
 }
@@ -83,7 +87,7 @@ class Lookups:
     service: Service
 
     async def models(self) -> Json:
-        """The chat models, the embedding model and the reranker, in that order."""
+        """The chat models, the embedding model, the reranker and the speaker, in that order."""
         return {"object": "list", "data": [self._card(model) for model in self.service.models]}
 
     async def model(self, name: str) -> Json:

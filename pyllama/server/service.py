@@ -18,19 +18,21 @@ from pyllama.llm.pool import LLMPool
 from pyllama.server.exchange import Exchange
 from pyllama.server.metrics import Metrics
 from pyllama.server.queues import Queue, Share
+from pyllama.speech.speaker import Speaker
 
+AnyTask = LLM | Embedder | Reranker | Speaker
 T = TypeVar("T")
-Task = TypeVar("Task", bound=LLM | Embedder | Reranker, covariant=True)
+Task = TypeVar("Task", bound=AnyTask, covariant=True)
 
 STORED_BYTES = 2**28
 _THREADS = 2  # few, since each may need a lot of memory
-_FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker"}
+_FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker", Speaker: "--speaker"}
 
 
 @dataclass(frozen=True)
 class Served:
     name: str
-    source: LLM | Embedder | Reranker | LLMPool
+    source: AnyTask | LLMPool
     queue: Queue
 
     @property
@@ -38,12 +40,12 @@ class Served:
         return LLM if isinstance(self.source, LLMPool) else type(self.source)
 
     @property
-    def loaded(self) -> LLM | Embedder | Reranker | None:
+    def loaded(self) -> AnyTask | None:
         return (
             self.source.loaded.get(self.name) if isinstance(self.source, LLMPool) else self.source
         )
 
-    def lease(self) -> AbstractAsyncContextManager[LLM | Embedder | Reranker]:
+    def lease(self) -> AbstractAsyncContextManager[AnyTask]:
         source = self.source
         return source.alease(self.name) if isinstance(source, LLMPool) else nullcontext(source)
 
@@ -71,7 +73,7 @@ class Service:
         self._projecting = ThreadPoolExecutor(_THREADS, "pyllama-server-media")
         self._checking = ThreadPoolExecutor(1, "pyllama-server-health")
 
-    async def has_changed(self, task: LLM | Embedder | Reranker) -> bool:
+    async def has_changed(self, task: AnyTask) -> bool:
         """A file that was only touched is read again, which takes seconds."""
         loop, model = asyncio.get_running_loop(), task.model
         if loaded(model).files.are_untouched:

@@ -64,6 +64,8 @@ def names():
             "conversation": pl.Conversation,
             "embedder": pl.Embedder,
             "reranker": pl.Reranker,
+            "speaker": pl.Speaker,
+            "audio": pl.Audio,
         }
 
 

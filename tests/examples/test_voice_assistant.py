@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from scripted import scripted
 from support import SMOLLM, needs_torch
 from tiny_models import tiny_model
+from tiny_speakers import tiny_speaker
 
 import pyllama as pl
 from pyllama.llm.runner import Runner
@@ -31,7 +32,7 @@ def cached_and_prompt_tokens(lines):
 def test_it_speaks_while_it_writes_and_resumes_without_reading(voice, run, monkeypatch, tmp_path):
     spoken, has_spoken, questions = [], threading.Event(), iter([["", "Hi"], ["More"]])
 
-    def say(sentence, folder):
+    def say(sentence, *_):
         spoken.append(sentence)
         has_spoken.set()
 
@@ -53,6 +54,25 @@ def test_it_speaks_while_it_writes_and_resumes_without_reading(voice, run, monke
     with pl.LLM(tiny_model("llama"), n_ctx=256) as llm:
         new = len(llm.render("More").tokens)
     assert cached > first_prompt and prompt - cached <= new
+
+
+def test_a_speaker_says_each_sentence(voice, run, monkeypatch, tmp_path):
+    played, model = [], tiny_speaker("tiny-voca")
+
+    def play(samplerate, channels):
+        return contextlib.nullcontext(SimpleNamespace(write=played.append))
+
+    monkeypatch.setitem(sys.modules, "sounddevice", SimpleNamespace(OutputStream=play))
+    monkeypatch.setattr(Runner, "start", scripted(*["Hello.\n***\nIt is a long way."] * 2))
+    monkeypatch.setattr(voice, "hear", lambda whisper, recordings: ["Hi"])
+    command = ["voice_assistant", tiny_model("llama"), "--speaker", model, "--voice", "Zoe"]
+    run(*command, "--saved", tmp_path / "a.chat")
+    run(*command, "--saved", tmp_path / "b.chat", "--speak-to", tmp_path / "speech")
+
+    with pl.Speaker(model) as speaker:
+        said = [speaker.speak(text, voice="Zoe") for text in ("Hello.", "It is a long way.")]
+    saved = [pl.Audio(file).samples for file in sorted((tmp_path / "speech").iterdir())]
+    assert [len(each.samples) for each in said] == [*map(len, played)] == [*map(len, saved)]
 
 
 def test_sentences_do_not_depend_on_where_chunks_end(voice):

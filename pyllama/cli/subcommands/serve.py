@@ -39,6 +39,7 @@ _limit_options = flags.bundle(
 @flags.many("-m --model source", "SOURCE", options.SOURCE_HELP)
 @flags.one("--embedding", "SOURCE", "A model for /v1/embeddings.")
 @flags.one("--reranker", "SOURCE", "A model for /v1/rerank.")
+@flags.one("--speaker", "SOURCE", "A model for /v1/audio/speech.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @flags.one(
     "--port",
@@ -75,6 +76,7 @@ def serve(
     source: tuple[str, ...],
     embedding: str | None,
     reranker: str | None,
+    speaker: str | None,
     host: str,
     port: int,
     api_key: tuple[str, ...],
@@ -88,8 +90,9 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
 
-    It serves any combination of chat models, an embedding model and a reranker, and prints its address
-    on stderr. Beside a chat model, the other two take only --threads, --gpu-layers, --device and --rpc.
+    It serves any combination of chat models, an embedding model, a reranker and a speaker, and prints its
+    address on stderr. Beside a chat model, the others take only --threads, --gpu-layers, --device and
+    --rpc.
     """
     try:
         from pyllama.server import access, create_app, listening
@@ -106,7 +109,8 @@ def serve(
     with listening.listen(host, port) as listener, ExitStack() as owned:
         # While the models load, too, those who wait get an answer.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        served = _open(owned, source, embedding, reranker, settings, llm_settings)
+        others = {"embedder": embedding, "reranker": reranker, "speaker": speaker}
+        served = _open(owned, source, others, settings, llm_settings)
         app = create_app(
             **served,
             **limits,
@@ -124,24 +128,24 @@ def serve(
 def _open(
     owned: ExitStack,
     sources: tuple[str, ...],
-    embedding: str | None,
-    reranker: str | None,
+    others: dict[str, str | None],
     settings: Keywords,
     llm_settings: Keywords,
 ) -> Keywords:
     served: Keywords = {}
-    if sources or (embedding is None and reranker is None):
+    if sources or all(named is None for named in others.values()):
         served = _open_chat(
             owned, sources or (models.source_or_default(None),), settings | llm_settings
         )
         settings = {name: value for name, value in settings.items() if name in _PLACEMENT}
     elif llm_settings:
         raise click.UsageError(f"{keywords.flags_of(serve)[min(llm_settings)]} needs --model")
-    for role, kind, named in [
-        ("embedder", pl.Embedder, embedding),
-        ("reranker", pl.Reranker, reranker),
-    ]:
-        if named is not None:
+    for role, kind in {
+        "embedder": pl.Embedder,
+        "reranker": pl.Reranker,
+        "speaker": pl.Speaker,
+    }.items():
+        if (named := others[role]) is not None:
             task = kind(named, progress=terminal.shows_progress(), **settings)
             served |= {role: owned.enter_context(task), f"{role}_name": _name(named)}
     return served

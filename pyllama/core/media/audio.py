@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama._base import checks
+from pyllama.core.media import sound_files
 from pyllama.core.media.media import File, Media, readable
 from pyllama.core.native.engine import Floats
 from pyllama.errors import InvalidArgumentError
@@ -56,6 +57,17 @@ class Audio(Media):
             raise checks.invalid("samples", wanted, source)
         self.samples = np.ascontiguousarray(mono, np.float32)
         self._settle(self.samples, self.rate)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as the name's ending says: `.wav` or `.flac` in 16 bits, `.mp3`, `.ogg` or `.opus`.
+
+        The last three take only the usual rates, and any other becomes 48,000. A file that is there is
+        replaced whole, or not at all.
+
+        Raises:
+            InvalidArgumentError: The name has another ending, or the file cannot be written.
+        """
+        sound_files.save([self.samples], self.rate, checks.path("path", path))
 
     def __repr__(self) -> str:
         return f"<Audio {len(self.samples) / self.rate:.2f} s>"

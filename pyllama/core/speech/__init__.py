@@ -1,0 +1,1 @@
+"""Turning one passage of text into sound, through mtmd's pipelines."""

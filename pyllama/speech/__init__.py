@@ -1,0 +1,1 @@
+"""`Speaker`, which reads texts of any length aloud."""
