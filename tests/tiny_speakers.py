@@ -159,7 +159,7 @@ def _pocket(projector):
     model = _model("pockettts", ["<unk>", "</s>", "<|audio_bos|>"], [*string.ascii_letters, "▁"])
     [layer] = model.layers(1)
     for name in ("q", "k", "v", "output"):
-        model.linear(f"{layer}.attn_{name}", N_EMBD, N_EMBD, gain=2)
+        model.linear(f"{layer}.attn_{name}", N_EMBD, N_EMBD)
     model.linear(f"{layer}.ffn_up", N_EMBD, N_FF)
     model.linear(f"{layer}.ffn_down", N_FF, N_EMBD)
     for name in (f"{layer}.attn_norm", f"{layer}.ffn_norm", "output_norm"):
@@ -187,7 +187,7 @@ def _pocket(projector):
     projector.linear("a.gen.flow.final.ada", WIDTH, 2 * WIDTH, bias=True)
     projector.linear("a.gen.out_eos", N_EMBD, 1, gain=0, bias=True)
     projector.tensors["a.gen.out_eos.bias"] -= 10  # so the text's length sets the sound's
-    projector.linear("a.gen.input_linear", WIDTH, N_EMBD)
+    projector.linear("a.gen.input_linear", WIDTH, N_EMBD, gain=0.3)  # or rounding snowballs
     projector.linear("a.gen.wav.quant_out", WIDTH, WIDTH)
     projector.random("a.gen.emb_mean", WIDTH, std=0.1)
     projector.random("a.gen.emb_std", WIDTH, mean=1, std=0.1)

@@ -1,4 +1,4 @@
-add_executable(pyllama-child main.cpp rehearsal.cpp trials.cpp)
+add_executable(pyllama-child main.cpp rehearsal.cpp speech.cpp trials.cpp)
 target_include_directories(pyllama-child PRIVATE "${ENGINE_SOURCE}/ggml/src")
 target_link_libraries(pyllama-child PRIVATE mtmd llama ggml ${CMAKE_DL_LIBS})
 set_target_properties(pyllama-child PROPERTIES INSTALL_RPATH ${ORIGIN})

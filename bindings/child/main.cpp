@@ -104,7 +104,7 @@ int quantize(const Arguments &arguments) {
 
 int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
-        {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
+        {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize}, {"speech", try_speech},
         {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
 #ifndef _WIN32

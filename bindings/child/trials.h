@@ -13,3 +13,6 @@ int try_projector(const Arguments &arguments);
 
 // PROJECTOR MODEL. The engine prepares media only with the projector's weights and the model's vocabulary.
 int try_media(const Arguments &arguments);
+
+// PROJECTOR MODEL THREADS. It reads the weights of both, and computes.
+int try_speech(const Arguments &arguments);

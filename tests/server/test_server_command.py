@@ -10,6 +10,7 @@ from encoders.tiny_heads import bert_file, bert_head_file
 from serving import BRIEF, CHAT, HELLO, Running, chat_file, error_of
 from support import wait_until
 from tiny_lora import tiny_lora
+from tiny_speakers import tiny_speaker
 
 import pyllama as pl
 from pyllama import cli
@@ -23,9 +24,9 @@ def is_listening(port):
 
 
 def test_it_serves_on_loopback_and_sigterm_lets_a_request_finish(llm):
-    files = [chat_file(), bert_file(), bert_head_file()[0]]
+    files = [chat_file(), bert_file(), bert_head_file()[0], tiny_speaker("tiny-voca")]
     flags = ["-m", files[0], "--embedding", files[1], "--reranker", files[2], "--port", "0"]
-    flags += ["--lora", f"{tiny_lora()}:2"]
+    flags += ["--lora", f"{tiny_lora()}:2", "--speaker", files[3]]
     with (
         subprocess.Popen(
             [sys.executable, "-m", "pyllama", "serve", *flags, "--threads", "1", "--parallel", "1"],
@@ -46,6 +47,7 @@ def test_it_serves_on_loopback_and_sigterm_lets_a_request_finish(llm):
         models = server.http.get("/v1/models").json()["data"]
         assert [model["id"] for model in models] == [file.stem for file in files]
         assert server.post("/v1/embeddings", input="salt").status_code == 200
+        assert pl.Audio(server.post("/v1/audio/speech", input="Salt.").content).samples.any()
 
         greedy = {"temperature": 0, "max_tokens": 6}
         [choice] = server.post("/v1/completions", prompt="Hi", **greedy).json()["choices"]

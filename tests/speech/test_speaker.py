@@ -241,6 +241,18 @@ def test_nan_is_an_error_and_no_sound(tmp_path, name):
         speaker.speak("Hi.", seed=1)
 
 
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("pockettts", "a.gen.wav.quant_out.weight"), ("tiny-voca", "a.gen.dur.norm1.weight")],
+)
+def test_a_wrong_shape_that_only_speaking_meets_is_refused_at_once(tmp_path, family, name):
+    model = FAMILIES[family](projector := Weights("clip", 0))
+    projector.tensors[name] = projector.tensors[name][..., :-1].copy()
+    write(tmp_path / "mmproj-F32.gguf", projector.fields, projector.tensors)
+    with pytest.raises(pl.ModelError, match=r"mmproj-F32\.gguf is damaged"):
+        pl.Speaker(write(tmp_path / "m.gguf", model.fields, model.tensors))
+
+
 def test_the_process_survives_its_files_its_forks_and_its_exit(tmp_path):
     original = tiny_speaker("pockettts")
     shutil.copytree(original.parent, tmp_path / "copy")

@@ -29,6 +29,13 @@ class TriedModel:
             # If the engine declines the pair, the real load will say why.
             _refusal([trials.TrialRecord(path, "media")], ["media", path, self._path], seconds)
 
+    def try_speech(self, path: Path, weight_bytes: int, threads: int) -> None:
+        """`weight_bytes` are those of the model and of its projector, which has been tried."""
+        if self._is_unchanged():
+            job: list[str | Path] = ["speech", path, self._path, str(threads)]
+            record = trials.TrialRecord(path, "speech", self._identity)
+            _refusal([record], job, _SECONDS + weight_bytes // _SLOWEST_READ)
+
     def _is_unchanged(self) -> bool:
         with suppress(OSError):
             return trials.identity(self._path) == self._identity

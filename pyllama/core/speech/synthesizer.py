@@ -16,7 +16,7 @@ from pyllama.core.media.audio import Audio
 from pyllama.core.model import kinds
 from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings
-from pyllama.core.native import engine
+from pyllama.core.native import engine, threads
 from pyllama.core.native.engine import Floats, Pointer
 from pyllama.core.sampling.picker import Picker
 from pyllama.core.speech.sampling import Sampling
@@ -59,6 +59,9 @@ class Synthesizer:
         own = ContextSettings(embeddings=True, pooling="none", n_batch=size, n_ubatch=size)
         with ExitStack() as owned, self._parts.handle.lock:
             self.vocoder = owned.enter_context(Vocoder(model, path, given.get("threads"), progress))
+            if tried := self._parts.loader.tried:
+                count = min(usual := threads.count(None), given.get("threads", usual))
+                tried.try_speech(path, model.weight_bytes + path.stat().st_size, count)
             blueprint = Blueprint(model, n_ctx, n_seq, n_ctx * n_seq, given | own)
             self.executor = owned.enter_context(Executor(blueprint))
             self._pipeline = self.vocoder.pipeline(context := self.executor.handle.pointer)
