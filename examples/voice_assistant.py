@@ -58,6 +58,7 @@ def say(sentence: str, speaker: pl.Speaker | None, voice: str | None, folder: Pa
     if speaker is None:
         plain = sentence.replace("[", " ")  # espeak-ng reads what follows "[[" as phonemes
         command = ["espeak-ng", "--stdin", *(["-w", str(file)] if file else [])]
+        command += ["-v", voice] if voice else []
         subprocess.run(command, input=plain.encode(), check=True)
     elif file:
         speaker.speak(sentence, voice=voice).save(file)
@@ -88,7 +89,7 @@ def sentences(pieces: Iterable[str]) -> Iterator[str]:
 @click.argument("recordings", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--whisper", default="openai/whisper-base", show_default=True)
 @click.option("--speaker", "speech_model", help="A speech model, in place of espeak-ng.")
-@click.option("--voice", help="One of that model's voices.")
+@click.option("--voice", help="One of that model's voices, or of espeak-ng's.")
 @click.option("--saved", type=Path, default="voice.chat", help="The conversation's file.")
 @click.option("--speak-to", type=Path, help="A folder for WAV files, in place of the loudspeaker.")
 def main(

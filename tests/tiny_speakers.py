@@ -4,6 +4,7 @@
 |-----------|----------------------------------------------------|------------------|
 | soprano   | samples tokens, and decodes them when they end     | none             |
 | pockettts | a frame at a time with no tokens, 8 frames a piece | imitates         |
+| qwen3tts  | samples a token and then the rest of each frame    | imitates         |
 | tiny-voca | all at once, from the phonemes of its template     | named, and speed |
 """
 
@@ -14,7 +15,7 @@ import numpy as np
 from gguf import TokenType
 from tiny import attending
 from tiny.files import new_path, write
-from tiny.weights import N_EMBD, N_FF, N_HEAD, Model, Weights
+from tiny.weights import HEAD_SIZE, N_EMBD, N_FF, N_HEAD, Model, Weights
 
 WIDTH = 32
 VOICES = ("Mia", "Abe", "Zoe")  # the default first
@@ -46,15 +47,15 @@ def projector_of(path):
     return path.with_name(f"mmproj-{path.name}")
 
 
-def _model(architecture, controls, ordinary):
-    """The first two control tokens are the unknown one and the end."""
+def _model(architecture, controls, ordinary, codec=()):
+    """The first two control tokens are the unknown one and the end. Those of a `codec` come last."""
     spelled = [f"<0x{byte:02X}>" for byte in range(256)]
     types = [TokenType.CONTROL] * len(controls) + [TokenType.NORMAL] * len(ordinary)
-    types += [TokenType.BYTE] * len(spelled)
+    types += [TokenType.BYTE] * len(spelled) + [TokenType.CONTROL] * len(codec)
     model = Model(architecture, 0, 4096, np.array(types))
     vocabulary = {
         "model": "llama",
-        "tokens": [*controls, *ordinary, *spelled],
+        "tokens": [*controls, *ordinary, *spelled, *codec],
         "token_type": list(map(int, types)),
         "scores": [0.0] * len(types),
         "unknown_token_id": 0,
@@ -134,18 +135,18 @@ def _tiny_voca(projector):
     return model
 
 
-def _mimi_convolution(projector, name, n_out, n_in, size, gain=1.0):
+def _convolution(projector, name, n_out, n_in, size, gain=1.0):
     projector.convolution(f"{name}.weight", n_out, n_in, size, gain=gain)
     projector.random(f"{name}.bias", n_out, std=0.02)
 
 
 def _mimi(projector, seanet, layer, strides, n_in, n_out, gain):
     channels = 4
-    _mimi_convolution(projector, f"{seanet}.conv_in", channels, n_in, 3)
+    _convolution(projector, f"{seanet}.conv_in", channels, n_in, 3)
     for index, stride in enumerate(strides):
         for name, size in {"res_conv1": 3, "res_conv2": 1, "scale_conv": 2 * stride}.items():
-            _mimi_convolution(projector, f"{seanet}.blk.{index}.{name}", channels, channels, size)
-    _mimi_convolution(projector, f"{seanet}.conv_out", n_out, channels, 3, gain)
+            _convolution(projector, f"{seanet}.blk.{index}.{name}", channels, channels, size)
+    _convolution(projector, f"{seanet}.conv_out", n_out, channels, 3, gain)
     for name in ("q", "k", "v", "out"):
         projector.linear(f"{layer}.attn_{name}", WIDTH, WIDTH)
     projector.linear(f"{layer}.ffn_up", WIDTH, N_FF)
@@ -194,4 +195,102 @@ def _pocket(projector):
     return model
 
 
-FAMILIES = {"soprano": _soprano, "pockettts": _pocket, "tiny-voca": _tiny_voca}
+def _gated_layer(projector, layer, width):
+    for name in ("attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down"):
+        projector.linear(f"{layer}.{name}", width, width)
+    for index in (1, 2):
+        projector.norm(f"{layer}.ln{index}", width)
+
+
+def _qwen_voice_encoder(projector):
+    width = 16
+    _sizes(projector, "audio", "qwen3tts_spkenc", width, layers=3)
+    projector.set("audio.", num_mel_bins=128)
+    _convolution(projector, "a.conv1d.0", width, 128, 5)
+    for block in (f"a.blk.{index}" for index in (1, 2, 3)):
+        for name in ("conv_pw1", "conv_pw2", "se_conv1", "se_conv2"):
+            _convolution(projector, f"{block}.{name}", width, width, 1)
+        for index in range(7):
+            _convolution(projector, f"{block}.res2.{index}", width // 8, width // 8, 3)
+    for name, inputs in {"conv_out": 3, "asp_tdnn": 3, "asp_attn": 1}.items():
+        _convolution(projector, f"a.{name}", width, inputs * width, 1)
+    _convolution(projector, "mm.a.fc", N_EMBD, 2 * width, 1)
+
+
+def _qwen_decoder(projector, n_codes, n_books):
+    wav, channels = "a.gen.wav", 4
+
+    def snake(name):
+        projector.random(f"{name}.alpha", channels, mean=1, std=0.1)
+        projector.random(f"{name}.beta", channels, mean=0.3, std=0.1)
+
+    def transposed(name, size):
+        projector.random(f"{name}.weight", channels, channels, size, std=0.4)
+        projector.random(f"{name}.bias", channels, std=0.02)
+
+    for name, books in {"first": (), "rest": (n_books,)}.items():
+        projector.random(f"{wav}.quant.{name}.codebook.weight", *books, n_codes, WIDTH)
+        projector.linear(f"{wav}.quant.{name}.in_proj", WIDTH, WIDTH)
+        projector.linear(f"{wav}.quant.{name}.out_proj", WIDTH, WIDTH)
+    _convolution(projector, f"{wav}.pre_conv", WIDTH, WIDTH, 3)
+    projector.linear(f"{wav}.tfm.in_proj", WIDTH, WIDTH, bias=True)
+    for layer in (f"{wav}.tfm.blk.{index}" for index in range(8)):
+        _gated_layer(projector, layer, WIDTH)
+        for index in (1, 2):
+            projector.norm(f"{layer}.ls{index}", WIDTH, gain=0.1)
+    projector.norm(f"{wav}.tfm.output_norm", WIDTH)
+    projector.linear(f"{wav}.tfm.out_proj", WIDTH, channels, bias=True)
+    for block in (f"{wav}.up.blk.{index}" for index in range(2)):
+        transposed(f"{block}.conv", 2)
+        _convolution(projector, f"{block}.dwconv", channels, 1, 3)
+        projector.norm(f"{block}.norm", channels, bias=True)
+        projector.linear(f"{block}.pw1", channels, WIDTH, bias=True)
+        projector.linear(f"{block}.pw2", WIDTH, channels, bias=True)
+        projector.random(f"{block}.gamma", channels, std=0.1)
+    _convolution(projector, f"{wav}.dac.entry", channels, channels, 3)
+    for block in (f"{wav}.dac.blk.{index}" for index in range(4)):
+        snake(f"{block}.snake")
+        transposed(f"{block}.conv", 4)
+        for unit in (f"{block}.res.{index}" for index in range(3)):
+            for index, size in {1: 3, 2: 1}.items():
+                snake(f"{unit}.act{index}")
+                _convolution(projector, f"{unit}.conv{index}", channels, channels, size, 0.3)
+    snake(f"{wav}.dac.post_snake")
+    _convolution(projector, f"{wav}.dac.post_conv", 1, channels, 3, 0.1)
+
+
+def _qwen3tts(projector):
+    n_codes, n_books = 32, 3
+    marks = ["bos", "pad", "think", "think_bos", "think_eos", "language_english", "language_german"]
+    codec = [f"<|codec_{name}|>" for name in (*range(n_codes), *marks, "eos_token")]
+    controls = ["<unk>", "<|im_end|>", "<|im_start|>", "<tts_pad>"]
+    model = _model("qwen3tts", [*controls, "<tts_text_bos>", "<tts_text_eod>"], "AHio", codec)
+    end = len(model.token_types) - 1
+    model.fields["tokenizer.ggml.eos_token_id"] = end
+    model.fields["tokenizer.ggml.suppress_tokens"] = list(range(end - len(marks), end))
+    model.set("rope.", dimension_count=HEAD_SIZE, dimension_sections=[6, 5, 5, 0])
+    attending.qwen3(model)
+    # The head has rows for the codec alone. The end has a steady chance, as Soprano's has.
+    model.linear("output", N_EMBD, len(codec))
+    model.tensors["token_embd.weight"][:, 0] = 10
+    model.tensors["output.weight"][:, 0] = 0
+    model.tensors["output.weight"][-1] = 0.05 * np.eye(N_EMBD)[0]
+
+    _qwen_voice_encoder(projector)
+    _sizes(projector, "gen.audio", "qwen3tts_gen", N_EMBD)
+    projector.set("gen.audio.attention.", head_count_kv=N_HEAD)
+    _gated_layer(projector, "a.gen.code.blk.0", N_EMBD)
+    projector.norm("a.gen.code.output_norm")
+    projector.random("a.gen.code.out_embd.weight", len(codec), N_EMBD)
+    projector.random("a.gen.code.embd.weight", n_books, n_codes, N_EMBD)
+    projector.random("a.gen.code.head.weight", n_books, n_codes, N_EMBD, std=0.2)
+    _qwen_decoder(projector, n_codes, n_books)
+    return model
+
+
+FAMILIES = {
+    "soprano": _soprano,
+    "pockettts": _pocket,
+    "qwen3tts": _qwen3tts,
+    "tiny-voca": _tiny_voca,
+}

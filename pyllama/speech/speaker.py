@@ -109,7 +109,7 @@ class Speaker(Closeable):
         """Give the sound of a text.
 
         Args:
-            text: Up to 30,000 bytes of UTF-8. `stream` takes any length.
+            text: Up to 30,000 bytes of UTF-8, times a `speed` below 1. `stream` takes any length.
             voice: One of `voices`, in any letter case, or 1 to 60 seconds of speech to imitate.
             language: Such as `"en"` or `"de"`, for a model that has to be told. Others pass it over.
             seed: Makes the sound repeatable.
@@ -159,9 +159,11 @@ class Speaker(Closeable):
         *,
         is_streamed: bool,
     ) -> SpeechStream:
-        if (size := len(checks.utf8("text", text))) > MAX_WHOLE_BYTES and not is_streamed:
+        speed = _SPEED("speed", speed)
+        most = int(MAX_WHOLE_BYTES * min(speed, 1))
+        if (size := len(checks.utf8("text", text))) > most and not is_streamed:
             raise InvalidArgumentError(
-                f"the text has {size:,} bytes, and the limit is {MAX_WHOLE_BYTES:,}: use stream"
+                f"the text has {size:,} bytes, and the limit is {most:,}: use stream"
             )
         if not has_words(text):
             fault = "has no letter or digit" if text.strip() else "is empty"
@@ -173,7 +175,7 @@ class Speaker(Closeable):
             self._voice(voice),
             (language or "").lower(),
             checks.integer("seed", seed, 0, 2**64 - 1),
-            _SPEED("speed", speed),
+            speed,
             is_streamed,
         )
         return SpeechStream(self._host, passages(text), Reading(delivery))

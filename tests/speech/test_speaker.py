@@ -69,10 +69,13 @@ def test_a_seed_gives_one_sound_however_it_is_asked_for(speakers, family):
 
     audio = speaker.speak("Hi.", seed=1)
     assert audio.rate == speaker.rate and audio.samples.std() > 0.01
-    others = speaker.speak("Hi.", seed=2), speaker.speak("Ho.", seed=1), speaker.speak("Hi.")
-    assert audio not in others
+    assert audio not in (speaker.speak("Hi.", seed=2), speaker.speak("Ho.", seed=1))
     assert joined(list(speaker.stream("Hi.", seed=1))) == audio
     assert asyncio.run(in_a_loop()) == (audio, audio)
+
+
+def test_without_a_seed_each_sound_is_new(speakers):
+    assert speakers("pockettts").speak("A") != speakers("pockettts").speak("A")
 
 
 def test_pieces_come_within_a_passage_where_the_model_allows(speakers):
@@ -189,6 +192,8 @@ def test_no_control_token_reaches_the_engine(speakers, monkeypatch):
         ("soprano", {"text": b"Hi"}, pl.InvalidArgumentError, "text must be a str"),
         ("soprano", {"text": "a\ud800"}, pl.InvalidArgumentError, "surrogate"),
         ("soprano", {"text": "a" * 30_001}, pl.InvalidArgumentError, "use stream"),
+        ("tiny-voca", {"text": "a" * 7501, "speed": 0.25}, pl.InvalidArgumentError, "is 7,500"),
+        ("qwen3tts", {"language": "xx"}, pl.InvalidArgumentError, "unknown language 'xx'"),
         ("soprano", {"voice": "Mia"}, pl.InvalidArgumentError, "no voice 'Mia': it has no named"),
         ("soprano", {"voice": tone(1)}, pl.UnsupportedError, "cannot imitate"),
         ("soprano", {"speed": 2}, pl.UnsupportedError, "does not support speed"),

@@ -26,6 +26,8 @@ CASES = {
     ),
     "frames": ("pockettts", None, {}),
     "imitation": ("pockettts", None, {"voice": "recording"}),
+    "tokens and codes": ("qwen3tts", None, {}),
+    "a recording and a language": ("qwen3tts", None, {"voice": "recording", "language": "de"}),
     "all at once": ("tiny-voca", None, {}),
     "a voice and a language": ("tiny-voca", None, {"voice": "Zoe", "language": "de"}),
 }
@@ -58,10 +60,12 @@ def test_the_samples_are_upstreams(llama_tts, case, tmp_path, monkeypatch):
     path, flags = tiny_speaker(family, metadata), []
     if options.get("voice") == "recording":
         pl.Audio(np.sin(np.arange(36_000) / 9) / 2, rate=24_000).save(tmp_path / "voice.wav")
-        options = {"voice": str(tmp_path / "voice.wav")}
-        flags = ["--tts-speaker-file", tmp_path / "voice.wav"]
-    elif options:
-        flags = ["--tts-voice", options["voice"], "--tts-lang", options["language"]]
+        options = options | {"voice": str(tmp_path / "voice.wav")}
+        flags += ["--tts-speaker-file", options["voice"]]
+    elif "voice" in options:
+        flags += ["--tts-voice", options["voice"]]
+    if "language" in options:
+        flags += ["--tts-lang", options["language"]]
     files = ["-m", path, "-mm", projector_of(path), "-o", tmp_path / "theirs.wav"]
     command = [llama_tts, *files, *flags, "-p", TEXT, "--seed", str(SEED), "-t", "1", "--offline"]
     subprocess.run(command, check=True, capture_output=True, timeout=120)

@@ -17,6 +17,7 @@ class Sampling:
         self._metadata = model.metadata
         self.top_k = int(self._stated("top_k", 40, -1, checks.INT32_MAX))
         self.top_p = self._stated("top_p", 0.95, 0, 1)
+        # Some files state -1 for the whole history, which the engine takes as none.
         window = int(self._stated("penalty_last_n", 0, 0, stages.MAX_WINDOW))
         self.stages: list[Stage] = []
         if banned := model.vocab.suppressed_tokens:
