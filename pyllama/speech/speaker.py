@@ -111,7 +111,7 @@ class Speaker(Closeable):
         Args:
             text: Up to 30,000 bytes of UTF-8, times a `speed` below 1. `stream` takes any length.
             voice: One of `voices`, in any letter case, or 1 to 60 seconds of speech to imitate.
-            language: Such as `"en"` or `"de"`, for a model that has to be told. Others pass it over.
+            language: Such as `"de"` or `"en-GB"`, for a model that has to be told. Others pass it over.
             seed: Makes the sound repeatable.
             speed: From 0.25 to 4, for a model that can change its pace.
 
@@ -196,7 +196,8 @@ class Speaker(Closeable):
         for each in sorted(self.voices, key=name.__ne__):
             if each.casefold() == name.casefold():
                 return each
-        raise InvalidArgumentError(f"this model has no voice {name[:100]!r}: {known}")
+        other = ", and it imitates a recording that is given as audio" if self.imitates else ""
+        raise InvalidArgumentError(f"this model has no voice {name[:100]!r}: {known}{other}")
 
 
 def _projector(model: Model, own: Source, named: Source | None, progress: Progress) -> Path:

@@ -92,6 +92,12 @@ def test_named_voices_languages_and_speed(speakers):
     assert len(speaker.speak("Hello.", speed=0.5).samples) > 1.5 * len(each[0].samples)
 
 
+def test_a_language_may_have_its_region(speakers):
+    languages = ["de", "de-AT", "de_DE", "German", "en-US", None]
+    said = [speakers("qwen3tts").speak("Hi.", language=each, seed=1) for each in languages]
+    assert said[0] == said[1] == said[2] == said[3] != said[4] == said[5]
+
+
 def test_a_recording_is_imitated_at_any_rate(speakers):
     speaker = speakers("pockettts")
     voices = [None, tone(1), tone(1, step=30), tone(1, step=27, rate=48_000)]
@@ -201,6 +207,7 @@ def test_no_control_token_reaches_the_engine(speakers, monkeypatch):
         ("soprano", {"seed": -1}, pl.InvalidArgumentError, "seed must be"),
         ("soprano", {"language": "<|x|>"}, pl.InvalidArgumentError, "language must be"),
         ("pockettts", {"voice": tone(0.01)}, pl.InvalidArgumentError, "1 to 60 s"),
+        ("pockettts", {"voice": "me.wav"}, pl.InvalidArgumentError, "imitates a recording"),
         ("tiny-voca", {"voice": "Bob"}, pl.InvalidArgumentError, "its voices are Mia, Abe, Zoe"),
         ("tiny-voca", {"voice": 3}, pl.InvalidArgumentError, "a name or an Audio"),
         ("tiny-voca", {"language": "xx"}, pl.InvalidArgumentError, "^[^\n]*no language xx$"),

@@ -34,6 +34,7 @@ MAX_FRAMES = 2048
 """Several times what a passage takes, so a model that gets here has lost its way."""
 _N_UBATCH = 512
 _NOT_FOR_THIS_MODEL = 2
+_REGION = re.compile(r"^([a-z]{2,3})[-_].*")  # which a template may know, and no pipeline does
 
 
 class Delivery(NamedTuple):
@@ -111,8 +112,9 @@ class Synthesizer:
         lib.llama_memory_clear(lib.llama_get_memory(self.executor.handle.pointer), False)
         name = delivery.voice if isinstance(delivery.voice, str) else ""
         prompt = self.vocoder.prompt(self._plain(text), delivery.language, name).encode()
+        code = _REGION.sub(r"\1", delivery.language).encode()
         # The struct only points at these.
-        data, language = ffi.new("char[]", prompt), ffi.new("char[]", delivery.language.encode())
+        data, language = ffi.new("char[]", prompt), ffi.new("char[]", code)
         reference = self.vocoder.reference(delivery.voice)
         given: Pointer = ffi.new(
             "struct mtmd_helper_gen_audio_inp *", lib.mtmd_helper_gen_audio_inp_default()
