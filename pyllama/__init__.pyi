@@ -16,6 +16,7 @@ from .core.context.state import State as State
 from .core.media.audio import Audio as Audio
 from .core.media.image import Image as Image
 from .core.media.projector import Modalities as Modalities
+from .core.media.video import Video as Video
 from .core.model.adapters import ControlVector as ControlVector
 from .core.model.footprint import Footprint as Footprint
 from .core.native.devices import Device as Device
@@ -28,6 +29,7 @@ from .encoders.classifier import Classifier as Classifier
 from .encoders.embedder import Embedder as Embedder
 from .encoders.reranker import Ranked as Ranked
 from .encoders.reranker import Reranker as Reranker
+from .encoders.splitting import Passage as Passage
 from .errors import BackendError as BackendError
 from .errors import ClosedError as ClosedError
 from .errors import ContextFullError as ContextFullError

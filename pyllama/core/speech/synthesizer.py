@@ -59,7 +59,8 @@ class Synthesizer:
         size = given.get("n_ubatch", min(given.get("n_batch", _N_UBATCH), _N_UBATCH))
         own = ContextSettings(embeddings=True, pooling="none", n_batch=size, n_ubatch=size)
         with ExitStack() as owned, self._parts.handle.lock:
-            self.vocoder = owned.enter_context(Vocoder(model, path, given.get("threads"), progress))
+            vocoder = Vocoder(model, path, given.get("threads"), size, progress)
+            self.vocoder = owned.enter_context(vocoder)
             if tried := self._parts.loader.tried:
                 count = min(usual := threads.count(None), given.get("threads", usual))
                 tried.try_speech(path, model.weight_bytes + path.stat().st_size, count)
