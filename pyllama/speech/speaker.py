@@ -11,6 +11,7 @@ import numpy as np
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import counted, described
 from pyllama.core.media.audio import Audio
 from pyllama.core.model.settings import MAX_BATCH, ContextSettings, TaskSettings
 from pyllama.core.native.handle import Closeable
@@ -87,6 +88,10 @@ class Speaker(Closeable):
             self._host = Host(start, model, owned, at_exit=False)  # handles then close, quietly
         vocoder = self._host.worker.synthesizer.vocoder
         self.voices, self.imitates, self.rate = vocoder.voices, vocoder.imitates, vocoder.rate
+
+    def __repr__(self) -> str:
+        voices = self.voices and counted(len(self.voices), "voice")
+        return described(self, self.model.path.name, f"rate={self.rate}", voices)
 
     @property
     def closed(self) -> bool:

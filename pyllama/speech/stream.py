@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from pyllama._base.reprs import described
 from pyllama.core.media.audio import Audio
 from pyllama.core.native.handle import Closeable
 from pyllama.runtime.worker import Host
@@ -31,7 +32,12 @@ class SpeechStream(Closeable):
         self._queued: deque[Passage] = deque()
         self._host, self._texts, self._reading = host, texts, reading
         self._narrator = host.worker
+        self._heard = 0.0
         self._queue()
+
+    def __repr__(self) -> str:
+        state = "ended" if self._is_cancelled or not self._queued else "speaking"
+        return described(self, f"{self._heard:.2f} s read", state)
 
     def cancel(self) -> None:
         """End it where it is, at once and from any thread."""
@@ -92,7 +98,9 @@ class SpeechStream(Closeable):
             self._queue()
             return None
         self._queued[0].unread = link.following
-        return Audio(link.samples, rate=self._narrator.synthesizer.vocoder.rate)
+        rate = self._narrator.synthesizer.vocoder.rate
+        self._heard += len(link.samples) / rate
+        return Audio(link.samples, rate=rate)
 
     def _queue(self) -> None:
         for text in itertools.islice(self._texts, _AHEAD - len(self._queued)):

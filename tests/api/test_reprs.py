@@ -12,6 +12,7 @@ from support import EXACT, SMOLLM
 from test_docstrings import public_objects
 from tiny_lora import tiny_lora
 from tiny_models import tiny_model
+from tiny_speakers import tiny_speaker
 
 import pyllama as pl
 from pyllama import samplers
@@ -33,6 +34,8 @@ def table(own):
     prompt, head = llm.render("Hello"), bert_head_file()[0]
     rows = np.zeros((model.n_layer - 1, model.n_embd))
     sampler = pl.Sampler(np.copyto, samplers.TopK(7), seed=0)
+    speaker = own(pl.Speaker(tiny_speaker("tiny-voca"), threads=1))
+    [sound] = speech = speaker.stream("Hi.")
     return [
         (model, f"<Model {name}, llama {model.n_params / 1e6:.3g}M"),
         (info, f"{name}, llama"),
@@ -50,6 +53,8 @@ def table(own):
         (own(pl.Embedder(bert_file(), threads=1)), f"dimensions={model.n_embd}, pooling="),
         (own(pl.Reranker(head, threads=1)), f"<Reranker {head.name}, n_ctx=512>"),
         (own(pl.Classifier(head, threads=1)), "labels=('LABEL_0',)"),
+        (speaker, f"<Speaker {speaker.model.path.name}, rate={sound.rate}, 3 voices>"),
+        (speech, f"<SpeechStream {len(sound.samples) / sound.rate:.2f} s read, ended>"),
         (talk, f"<Conversation of 3 messages, with {name}>"),
         (turn, "<Turn ended (length)>"),
         (talk.fork().stream("Hi"), "<Turn not begun>"),

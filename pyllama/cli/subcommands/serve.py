@@ -90,9 +90,9 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs over HTTP.
 
-    It serves any combination of chat models, an embedding model, a reranker and a speaker, and prints its
-    address on stderr. Beside a chat model, the others take only --threads, --gpu-layers, --device and
-    --rpc.
+    It serves any combination of chat models, an embedding model, a reranker and a speaker, and prints
+    its address on stderr. Beside a chat model, the others take only --threads, --gpu-layers, --device
+    and --rpc.
     """
     try:
         from pyllama.server import access, create_app, listening
