@@ -208,9 +208,10 @@ class Speaker(Closeable):
 def _projector(model: Model, own: Source, named: Source | None, progress: Progress) -> Path:
     if not model.vocab.has_text:
         raise UnsupportedError(f"{model.path.name} cannot speak: it has no tokenizer")
-    if named is not None:
-        path = resolve_projector(named, progress=progress) or resolve(named, progress=progress)
-    elif (path := resolve_projector(own, progress=progress)) is None:
+    path = resolve_projector(own if named is None else named, progress=progress)
+    if path is None and named is not None:
+        path = resolve(named, progress=progress)
+    if path is None:
         raise UnsupportedError(
             f"{model.path.name} cannot speak: no mmproj file that makes sound comes with it. "
             "If it is a speech model, pass projector="
