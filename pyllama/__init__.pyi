@@ -67,5 +67,7 @@ from .sources import quantize as quantize
 from .sources.adapters.opening import Adapter as Adapter
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
+from .speech.speaker import Speaker as Speaker
+from .speech.stream import SpeechStream as SpeechStream
 
 __version__: str
