@@ -62,6 +62,8 @@ nav:
       - guides/backends.md
       - guides/memory.md
       - guides/applications.md
+      - guides/testing.md
+      - guides/watching.md
       - guides/ray.md
       - guides/core.md
       - guides/c-api.md
@@ -76,6 +78,7 @@ nav:
       - reference/core.md
       - reference/samplers.md
       - reference/fronts.md
+      - reference/testing.md
       - reference/errors.md
       - reference/commands.md
       - from-javascript.md

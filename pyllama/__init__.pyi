@@ -3,6 +3,7 @@ from . import backends as backends
 from . import capi as capi
 from . import compat as compat
 from . import samplers as samplers
+from . import testing as testing
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt
 from .chat.prompt import Raw as Raw
@@ -65,5 +66,6 @@ from .sources import convert as convert
 from .sources import quantize as quantize
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
+from .watching.metrics import Metrics as Metrics
 
 __version__: str

@@ -9,7 +9,7 @@ from pyllama.capi import LIBRARY_DIR, _cffi, _native
 
 # These bring large dependencies, so they come only if the program imports them.
 _ON_DEMAND = tuple(
-    f"pyllama.{name}" for name in ("_pyinstaller", "__main__", "cli", "server", "ray")
+    f"pyllama.{name}" for name in ("_pyinstaller", "__main__", "cli", "server", "prometheus", "ray")
 )
 
 hiddenimports = [

@@ -8,10 +8,13 @@ from collections import deque
 logger = logging.getLogger("pyllama.engine")
 logger.addHandler(logging.NullHandler())
 
+# The engine's own debugging speaks at each step, and would bury an application's.
+_CHATTER = 5
+
 # By ggml_log_level. Level 0 is for progress marks, and level 5 continues the last message.
 _LEVELS = {
-    0: logging.DEBUG,
-    1: logging.DEBUG,
+    0: _CHATTER,
+    1: _CHATTER,
     2: logging.INFO,
     3: logging.WARNING,
     4: logging.ERROR,
@@ -23,12 +26,17 @@ _FALSE_ALARMS = re.compile(
     # What it says of a step that was cancelled.
     "|(compute_async failed with error|failed to compute graph, compute status:) 1$"
     "|removing memory module entries"
+    # It says so at each request, though pyllama has put them in the system message.
+    "|does not natively describe tools"
+    # What upstream's parser cannot read is then taken as text.
+    "|: unparsed .* output$"
 )
+_QUOTED_REPLY = re.compile(r"(: unparsed [^:]* output): .*", re.DOTALL)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.level = logging.DEBUG
+        self.level = _CHATTER
         self.unfinished = ""
         self.errors: deque[str] = deque(maxlen=4)
 
@@ -38,13 +46,15 @@ _thread = _Thread()
 
 def receive(level: int, text: str) -> None:
     _thread.level = _LEVELS.get(level, _thread.level)
+    if ": unparsed " in text:
+        text = _QUOTED_REPLY.sub(r"\1\n", text)
     # The engine logs __func__, which has our symbol prefix.
     *lines, _thread.unfinished = (_thread.unfinished + text.removeprefix("pyllama_")).split("\n")
     for line in filter(str.strip, lines):
         is_false_alarm = _thread.level > logging.INFO and _FALSE_ALARMS.search(line)
         if _thread.level == logging.ERROR and not is_false_alarm:
             _thread.errors.append(line)
-        logger.log(logging.DEBUG if is_false_alarm else _thread.level, "%s", line)
+        logger.log(_CHATTER if is_false_alarm else _thread.level, "%s", line)
 
 
 def take_errors() -> list[str]:

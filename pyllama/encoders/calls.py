@@ -6,12 +6,14 @@ hears Ctrl-C or a cancellation at once, and `progress` runs in the caller's thre
 """
 
 from collections.abc import Callable, Generator, Sequence
+from time import perf_counter
 from typing import Generic, TypeVar
 
 from pyllama._base.progress import Report
 from pyllama.core.context.step import Flag
 from pyllama.core.native.engine import Floats
 from pyllama.encoders.pooler import Entries, Pooler
+from pyllama.runtime.channel import Tally
 
 T = TypeVar("T")
 Steps = Generator[float, None, T]
@@ -21,13 +23,15 @@ Work = Callable[["Errand[T]"], Steps[T]]
 class Errand(Generic[T]):
     """One call of an encoder."""
 
-    def __init__(self, pooler: Pooler, work: Work[T], report: Report) -> None:
+    def __init__(self, pooler: Pooler, work: Work[T], report: Report, tally: Tally) -> None:
         self.pooler, self._report, self._stop = pooler, report, Flag()
-        self._work = work
+        self._work, self._tally = work, tally
         self._steps: Steps[T] | None = None
 
     def read(self, texts: Sequence[Entries]) -> Floats:
-        return self.pooler.read(texts, self._stop)
+        rows = self.pooler.read(texts, self._stop)
+        self._tally.prompt_tokens += sum(map(len, texts))
+        return rows
 
     def run(self) -> T:
         with self:
@@ -54,6 +58,7 @@ class Errand(Generic[T]):
 
     def _advance(self) -> float | None:
         """Do a step. None means that it was the last."""
+        self._tally.started = self._tally.started or perf_counter()
         self._steps = self._steps or self._work(self)
         try:
             return next(self._steps)

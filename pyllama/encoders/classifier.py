@@ -50,6 +50,8 @@ class Classifier(EncoderTask):
     labels: tuple[str, ...]
     """The model's labels, in the order of its logits."""
 
+    _operation = "classify"
+
     def __init__(
         self,
         source: Source | Model,

@@ -66,6 +66,8 @@ class Embedder(EncoderTask):
     default_prompt: str
     """What goes before each text of a call that names no `prompt`."""
 
+    _operation = "embeddings"
+
     def __init__(
         self,
         source: Source | Model,

@@ -52,6 +52,8 @@ class Reranker(EncoderTask):
         ```
     """
 
+    _operation = "rerank"
+
     def __init__(
         self,
         source: Source | Model,

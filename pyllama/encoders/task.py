@@ -12,9 +12,11 @@ from pyllama.core.native.handle import Closeable
 from pyllama.encoders.calls import Errand, Work
 from pyllama.encoders.pooler import Pooler, longest_text
 from pyllama.encoders.tokenizer import Tokenizer
+from pyllama.runtime.channel import Channel
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source
 from pyllama.sources.opening import Model, opened
+from pyllama.watching.metrics import Meter, Metrics
 
 T = TypeVar("T")
 
@@ -27,6 +29,7 @@ class EncoderTask(Closeable):
     max_tokens: int
     """Where `truncate=True` cuts: `n_ctx` if you gave one, or else the model's `max_seq_length`."""
 
+    _operation: str
     _pooling: Pooling
     _template: str | None = None
 
@@ -44,6 +47,10 @@ class EncoderTask(Closeable):
     def threads(self, threads: int) -> None:
         executor = self._host.worker.executor
         executor.set_threads(executor.pool.allowed(threads))
+
+    def metrics(self) -> Metrics:
+        """Give the totals of its calls so far. It may be closed."""
+        return self._meter.metrics()
 
     def close(self) -> None:
         """Stop every call and free the memory. A Model that was passed in stays open."""
@@ -64,6 +71,7 @@ class EncoderTask(Closeable):
         n_ctx = None if n_ctx is None else checks.integer("n_ctx", n_ctx, 1, MAX_BATCH)
         with ExitStack() as owned:
             self.model = model = opened(source, checked, progress, owned)
+            self._meter = Meter(model.path.stem)
             yield owned
             settings = checks.part(checked, ContextSettings) | {"pooling": self._pooling}
             self.n_ctx = self.max_tokens = longest_text(model, n_ctx, settings)
@@ -78,9 +86,15 @@ class EncoderTask(Closeable):
         return self.max_tokens if checks.boolean("truncate", truncate) else None
 
     def _run(self, work: Work[T], progress: Progress) -> T:
-        with reporting(progress, "Reading") as report:
-            return Errand(self._host.worker, work, report).run()
+        with (
+            reporting(progress, "Reading") as report,
+            self._meter.watch(Channel(), self._operation) as channel,
+        ):
+            return Errand(self._host.worker, work, report, channel.tally).run()
 
     async def _arun(self, work: Work[T], progress: Progress) -> T:
-        with reporting(progress, "Reading") as report:
-            return await Errand(self._host.worker, work, report).arun()
+        with (
+            reporting(progress, "Reading") as report,
+            self._meter.watch(Channel(), self._operation) as channel,
+        ):
+            return await Errand(self._host.worker, work, report, channel.tally).arun()

@@ -49,6 +49,7 @@ from pyllama.runtime.jobs import Scoring
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source
 from pyllama.sources.opening import Model, opened
+from pyllama.watching.metrics import Metrics
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -616,14 +617,19 @@ class LLM(Closeable):
             return []
         own = Options().updated(options, CacheOptions, ["top"]).updated({"logprobs": top})
         job = self._runner.scoring(ids, 1, own)
-        self._host.worker.submit(job)
-        await job.channel.await_()
+        with self._runner.watching([job]):
+            self._host.worker.submit(job)
+            await job.channel.await_()
         job.channel.require_success()
         return _logprobs(job)
 
     def status(self) -> Status:
         """Tell which requests are running and queued, and what the cache holds."""
         return status_of(self._host.worker)
+
+    def metrics(self) -> Metrics:
+        """Give the totals of its requests so far. It may be closed."""
+        return self._runner.meter.metrics()
 
     def watch(self) -> StatusStream:
         """Give the status now and after each change, for `for` or `async for`."""
@@ -677,7 +683,8 @@ class LLM(Closeable):
 
     def _scores(self, texts: list[list[int]], start: int, options: CacheOptions) -> list[Score]:
         own = Options().updated(options, CacheOptions)
-        self._host.worker.run(jobs := [self._runner.scoring(text, start, own) for text in texts])
+        with self._runner.watching(jobs := [self._runner.scoring(t, start, own) for t in texts]):
+            self._host.worker.run(jobs)
         each = ([entry.logprob for entry in _logprobs(job)] for job in jobs)
         return [Score(sum(logprobs), logprobs) for logprobs in each]
 

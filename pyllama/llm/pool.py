@@ -20,6 +20,7 @@ from pyllama.llm.loading.projectors import own_projector
 from pyllama.llm.stream import in_own_thread
 from pyllama.sources import Source, resolve
 from pyllama.sources.opening import inspect
+from pyllama.watching.metrics import Metrics
 
 
 @dataclass
@@ -89,7 +90,7 @@ class LLMPool(Closeable):
         }
         self._idle_timeout, self._on_load, self._settings = idle_timeout, on_load, settings
         self._counting, self._loading = threading.Lock(), threading.Lock()
-        self._closed = False
+        self._closed, self._unloaded = False, Metrics()
 
     @property
     def loaded(self) -> dict[str, LLM]:
@@ -100,6 +101,11 @@ class LLMPool(Closeable):
     def closed(self) -> bool:
         """Whether it has been closed."""
         return self._closed
+
+    def metrics(self) -> Metrics:
+        """Give the totals of all its models, with those that have been unloaded."""
+        with self._counting:
+            return sum((llm.metrics() for llm in self.loaded.values()), self._unloaded)
 
     @contextmanager
     def lease(self, name: str) -> Iterator[LLM]:
@@ -194,7 +200,7 @@ class LLMPool(Closeable):
             llm = place.llm
             if not llm or (only_if_idle and (place.leases or _is_busy(llm))):
                 return
-            place.llm = None
+            place.llm, self._unloaded = None, self._unloaded + llm.metrics()
             if place.timer:
                 place.timer.cancel()
         llm.close()

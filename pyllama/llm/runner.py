@@ -4,8 +4,9 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.media_parts import why_unseen
@@ -21,7 +22,7 @@ from pyllama.core.model.adapters import blend
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.options import Options
-from pyllama.llm.prepare import require_room
+from pyllama.llm.prepare import chat, require_room
 from pyllama.llm.stream import Stream
 from pyllama.llm.transcript import Reader, Transcript
 from pyllama.runtime.generation import Generation
@@ -29,9 +30,12 @@ from pyllama.runtime.jobs import Job, Loading, Saving, Scoring
 from pyllama.runtime.request import Request
 from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.worker import Host
+from pyllama.watching.metrics import Meter
+from pyllama.watching.records import CHAT, COMPLETION
 
 T = TypeVar("T")
 Prepare = Callable[[T, Options, Renderer], tuple[Request, Reader]]
+Amend = Callable[[Request, list[Message] | None, Options, Renderer], Request]
 
 _TEMPLATES_KEPT = 8
 
@@ -46,6 +50,9 @@ class Runner:
         self.model, self.traits = host.worker.executor.model, host.worker.executor.traits
         new = functools.partial(Renderer, self.model, self.traits, projector=media)
         self._renderer, self._others = new(template), functools.lru_cache(_TEMPLATES_KEPT)(new)
+        self.meter = Meter(self.model.path.stem)
+        self.amend: Amend | None = None
+        """It has the last word on each request for a reply, and is given a chat's messages."""
 
     @property
     def fingerprints(self) -> tuple[str, str]:
@@ -67,19 +74,28 @@ class Runner:
         adapters = blend(self.model, options.adapters)  # now, so that one may then be closed
         handling, with_logprobs = options.handling, options.limits.logprobs is not None
         transcript = Transcript(with_logprobs=with_logprobs, priority=handling.priority)
+        channel, is_chat = transcript.channel, cast(object, prepare) is chat
+        report = self.meter.watch(channel, CHAT if is_chat else COMPLETION, options.keywords)
+        transcript.report, amend = report, self.amend
 
         def job() -> Job:
             request, transcript.reader = prepare(given, options, renderer)
+            if amend:
+                messages = cast(list[Message], given) if is_chat else None
+                request = amend(request, messages, options, renderer)
             vocab, n_ctx = renderer.model.vocab, renderer.traits.positions
-            return Generation(replace(request, adapters=adapters), transcript.channel, vocab, n_ctx)
+            return Generation(replace(request, adapters=adapters), channel, vocab, n_ctx)
 
         stream: Stream[Any] = Stream(transcript, self)
-        with (channel := transcript.channel).cancelled_on_interrupt():
+        try:
             runtime.enter(channel, handling.timeout)
             if _in_event_loop():
                 runtime.submit_later(channel, job, has_media=chat_messages.has_media(given))
             else:
                 runtime.submit(job())
+        except BaseException as error:
+            report.abandon(error)
+            raise
         return stream
 
     def why_unseen(self, media: Media) -> str | None:
@@ -93,6 +109,13 @@ class Runner:
         if len(tokens) <= start:
             raise InvalidArgumentError("there is no token to score: the text is too short")
         return Scoring(replace(self._reading(tokens, own), limits=own.limits), start)
+
+    def watching(self, jobs: Sequence[Scoring]) -> ExitStack:
+        """To be held while they run."""
+        reports = ExitStack()
+        for job in jobs:
+            reports.enter_context(self.meter.watch(job.channel, "score"))
+        return reports
 
     def state_of(self, prompt: Sequence[int], own: Options) -> StateData:
         """Up to its first medium. No file says which adapters read it, so with any, only tokens."""

@@ -15,6 +15,8 @@ from pyllama.chat.tools import Tool
 from pyllama.llm.results import Chunk, Logprob, Reply, Timings, ToolCall, Usage
 from pyllama.runtime.channel import Channel, Piece, Reason, Tally
 from pyllama.runtime.constraints.answer import Answer
+from pyllama.watching.records import seconds_of
+from pyllama.watching.reports import Report
 
 # A parse costs time in proportion to all the output so far. So the next waits this many times as long
 # as the last one took, but no longer than a reader would notice.
@@ -40,6 +42,7 @@ class Transcript:
         self.channel = Channel(priority)
         self.reader = Reader()
         """Replaced before the request is submitted."""
+        self.report: Report | None = None
         self.seen = 0
         """How many of the channel's pieces have been taken."""
         self.complete = False
@@ -72,12 +75,16 @@ class Transcript:
             parser = self.reader.parser
             self._parse(parser, pieces, ended) if parser else self._decode(pieces, ended)
             self.complete = ended
+        if ended and self.report:
+            self.report.send(has_calls=bool(parser and parser.parts.calls))
 
     def reply(self) -> Reply[Any]:
         """Once the channel has ended."""
+        if self.report and isinstance(self.channel.ending.outcome, BaseException):
+            self.report.send()
         self.channel.raise_error()
+        self.update()
         with self._lock:
-            self.update()
             self._reply = self._reply or self._build(cast(Reason, self.channel.ending.outcome))
             return self._reply
 
@@ -169,10 +176,7 @@ class Transcript:
 
 
 def timings_of(tally: Tally, until: float) -> Timings:
-    created, started, first = (
-        min(moment or until, until) for moment in (tally.created, tally.started, tally.first_token)
-    )
-    return Timings(started - created, first - started, until - first)
+    return Timings(*seconds_of(tally, until))
 
 
 def _validated(call: Call, reader: Reader) -> ToolCall:

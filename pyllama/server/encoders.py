@@ -22,7 +22,6 @@ async def embed(visit: Visit[Embedder], request: EmbeddingRequest) -> bytes:
 
     def document() -> bytes:
         tokens = embedder.count_tokens(texts, prompt=kind, truncate=truncate)
-        service.metrics.tokens.labels("embedding").inc(tokens)
         return to_json(encoders.embeddings(request, rows, visit.name, tokens), inf_nan_mode="null")
 
     return await service.off_loop(document)
@@ -36,7 +35,6 @@ async def rerank(visit: Visit[Reranker], request: RerankRequest) -> bytes:
 
     def document() -> bytes:
         tokens = reranker.count_tokens(request.query, texts, truncate=truncate)
-        service.metrics.tokens.labels("rerank").inc(tokens)
         return to_json(encoders.ranking(request, ranked, visit.name, tokens), inf_nan_mode="null")
 
     return await service.off_loop(document)

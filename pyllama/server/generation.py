@@ -29,7 +29,7 @@ async def generate(
     if dialect.is_streamed:
         return _events(dialect, visit)
     with ExitStack() as running:
-        replies = [await _reply(each, visit) for each in await _start(dialect, visit, running)]
+        replies = [await _reply(each) for each in await _start(dialect, visit, running)]
     if replies[0].logprobs:
         return await visit.service.off_loop(lambda: to_json(dialect.document(replies)))
     return to_json(dialect.document(replies))
@@ -58,10 +58,9 @@ async def _start(dialect: Dialect, visit: Visit[LLM], running: ExitStack) -> lis
     return [running.enter_context(await prepared(start)) for start in starts]
 
 
-async def _reply(stream: Stream[Any], visit: Visit[LLM]) -> Reply[Any]:
+async def _reply(stream: Stream[Any]) -> Reply[Any]:
     if (reply := await stream.aresult()).finish_reason == "cancelled":
         raise ClosedError("this LLM is closed")
-    visit.service.metrics.count(reply)
     return reply
 
 
@@ -74,7 +73,7 @@ async def _events(dialect: Dialect, visit: Visit[LLM]) -> Events:
         try:
             async for chunk in stream:
                 outbox.put_nowait(spelled(dialect.events(index, chunk)))
-            outbox.put_nowait(spelled(dialect.events(index, reply := await _reply(stream, visit))))
+            outbox.put_nowait(spelled(dialect.events(index, reply := await _reply(stream))))
             replies[index] = reply
         except Exception as error:
             outbox.put_nowait(error)

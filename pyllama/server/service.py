@@ -15,6 +15,7 @@ from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.llm.llm import LLM
 from pyllama.llm.pool import LLMPool
+from pyllama.prometheus import Collector
 from pyllama.server.exchange import Exchange
 from pyllama.server.metrics import Metrics
 from pyllama.server.queues import Queue, Share
@@ -60,7 +61,7 @@ class Service:
     ) -> None:
         self._truncate = truncate
         self.models = models
-        self.metrics = Metrics(lambda: [model.loaded for model in models])
+        self.metrics = Metrics(Collector(*(model.source for model in models)))
         self.stores = {tenant: Store(STORED_BYTES // len(tenants)) for tenant in tenants}
         self.max_body_bytes = max_body_bytes
         self.tokenizing = Queue(_THREADS + max_queue)

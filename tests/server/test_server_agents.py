@@ -1,18 +1,19 @@
 """Agent frameworks at their default settings, through a whole tool loop to a typed answer."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 
 import pydantic
 import pytest
 from chat.formats import qwen_call
-from serving import Directed, calling, running
+from serving import Directed, running
 
 from pyllama.server import create_app
+from pyllama.testing import call, scripted
 
-LOOKING = "".join(calling("Oslo"))
-FORECAST = '{"city":"Oslo","is_sunny":true}'
+LOOKING = call("weather", city="Oslo")
 
 both_ways = pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
 
@@ -28,16 +29,25 @@ def weather(city: str) -> str:
 
 
 @pytest.fixture
-def pointed_here(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
-    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+def serve(monkeypatch):
+    """Serves a script, and points the clients' default settings at it."""
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
         monkeypatch.setenv(name, "none")
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")  # or it would send traces to OpenAI
 
+    def start(*replies):
+        llm = stack.enter_context(scripted(replies))
+        url = stack.enter_context(running(create_app(llm))).url
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+        return llm
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
 
 @both_ways
-def test_openai_agents(llm, pointed_here, streams):
+def test_openai_agents(serve, streams):
     import agents  # slow to import
     import openai
 
@@ -53,14 +63,14 @@ def test_openai_agents(llm, pointed_here, streams):
             assert len([event async for event in result.stream_events()]) > 10
             return result
 
-    llm.say_in_turn(LOOKING, FORECAST)
+    llm = serve(LOOKING, Forecast(city="Oslo", is_sunny=True))
     assert asyncio.run(main()).final_output == Forecast(city="Oslo", is_sunny=True)
-    assert llm.asked[0][-1]["content"] == "Sun in Oslo"
+    assert llm.requests[-1].messages[-1]["content"] == "Sun in Oslo"
 
 
 @both_ways
 @pytest.mark.parametrize("model", ["openai:m", "openai-chat:m", "anthropic:m"])
-def test_pydantic_ai(llm, pointed_here, model, streams):
+def test_pydantic_ai(serve, model, streams):
     import pydantic_ai  # slow to import
 
     async def main():
@@ -70,10 +80,9 @@ def test_pydantic_ai(llm, pointed_here, model, streams):
             async with agent.run_stream("Weather?") as result:
                 return await result.get_output()
 
-    answer = qwen_call("final_result", '{"city": "Oslo", "is_sunny": true}')
-    llm.say_in_turn(LOOKING, answer)
+    llm = serve(LOOKING, call("final_result", city="Oslo", is_sunny=True))
     assert asyncio.run(main()) == Forecast(city="Oslo", is_sunny=True)
-    assert llm.asked[0][-1]["content"] == "Sun in Oslo"
+    assert llm.requests[-1].messages[-1]["content"] == "Sun in Oslo"
 
 
 @pytest.mark.slow

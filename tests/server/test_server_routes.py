@@ -154,8 +154,8 @@ def samples(response):
     return {(s.name, *s.labels.values()): s.value for f in families for s in f.samples}
 
 
-def test_mounted_twice_in_a_users_app_with_its_own_metrics(llm, served_models):
-    app = FastAPI()
+def test_mounted_twice_in_a_users_app_with_its_own_metrics(served_models):
+    app, llm = FastAPI(), pl.testing.scripted(["a", "b"])
     app.mount("/chat", create_app(llm, api_key="key"))
     app.mount("/{anything}", create_app(embedder=served_models["embedder"]))
 
