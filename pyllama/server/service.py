@@ -1,6 +1,7 @@
 """What the routes share: the models with their names and queues, the metrics and some threads."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +93,8 @@ class Service:
     async def prepared(self, start: Callable[[], T], *, has_media: bool) -> T:
         """Encoding an image can take many seconds, which text and other routes must not wait for."""
         threads = self._projecting if has_media else self._preparers
-        return await asyncio.get_running_loop().run_in_executor(threads, start)
+        context = contextvars.copy_context()  # for the request's log record and span
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, start)
 
     def named(self, name: str | None) -> Served | None:
         return next((model for model in self.models if model.name == name), None)

@@ -9,14 +9,16 @@ import weakref
 from pathlib import Path
 
 import gguf
-import numpy as np
 from gguf import TokenType
 
-_WIDTH = 16
-_CONTEXT = 2**20
+from pyllama.testing import blank_projector, blank_weights
+from pyllama.testing.blank_weights import WIDTH
+
+CONTEXT = 2**20
 # What real vocabularies have as one token. Templates' grammars and parsers count on that.
 _CONTROL = re.compile(r"<\|[\w▁]+\|>|<｜[^｜\s]+｜>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>")
 _ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
+_GAP = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")  # the engine knows them by name
 
 # ChatML, with reasoning and Hermes' calls.
 _TEMPLATE = r"""
@@ -43,23 +45,20 @@ _TEMPLATE = r"""
 
 @functools.cache
 def path(template: str | None) -> Path:
-    """The engine loads only files. This one is written once, and goes when the process ends."""
+    """The engine loads only files. These are written once, and go when the process ends."""
     folder = Path(tempfile.mkdtemp(prefix="pyllama-"))
     # Such finalizers run newest first, so after each LLM's. Windows cannot delete an open file.
     weakref.finalize(path, _remove, folder, os.getpid())
-    writer = gguf.GGUFWriter(file := folder / "scripted.gguf", "llama")
+    writer = gguf.GGUFWriter(file := folder / "scripted.gguf", "mamba")
     _add_weights(writer, _add_vocabulary(writer, _TEMPLATE + (template or "")))
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-    finally:
-        writer.close()
+    blank_weights.write(writer)
+    blank_projector.write(folder / "mmproj-scripted.gguf")
     return file
 
 
 def _add_vocabulary(writer: gguf.GGUFWriter, templates: str) -> int:
     tokens = dict.fromkeys(["<s>", "<|im_end|>"], TokenType.CONTROL)
+    tokens |= dict.fromkeys(_GAP, TokenType.CONTROL)
     tokens |= {rf"\x{byte:02x}": TokenType.NORMAL for byte in range(256)}
     tokens |= dict.fromkeys(_CONTROL.findall(templates), TokenType.CONTROL)
     tokens |= dict.fromkeys(_ADDED.findall(templates), TokenType.USER_DEFINED)
@@ -74,20 +73,31 @@ def _add_vocabulary(writer: gguf.GGUFWriter, templates: str) -> int:
 
 
 def _add_weights(writer: gguf.GGUFWriter, n_vocab: int) -> None:
-    writer.add_context_length(_CONTEXT)
+    """It is recurrent, since attention's time would grow with the square of a prompt's bytes."""
+    inner, kernel, state, rank = 2 * WIDTH, 2, 4, 4
+    writer.add_context_length(CONTEXT)
     writer.add_block_count(1)
-    writer.add_embedding_length(_WIDTH)
-    writer.add_feed_forward_length(_WIDTH)
-    writer.add_head_count(1)
+    writer.add_embedding_length(WIDTH)
     writer.add_layer_norm_rms_eps(1e-5)
-    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
     shapes = {
-        "token_embd": [n_vocab, _WIDTH],
-        **{name: [_WIDTH] for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")},
-        **{f"blk.0.{name}": [_WIDTH, _WIDTH] for name in matrices},
+        "token_embd.weight": [n_vocab, WIDTH],
+        "output_norm.weight": [WIDTH],
+        "blk.0.attn_norm.weight": [WIDTH],
+        "blk.0.ssm_in.weight": [2 * inner, WIDTH],
+        "blk.0.ssm_conv1d.weight": [inner, kernel],
+        "blk.0.ssm_conv1d.bias": [inner],
+        "blk.0.ssm_x.weight": [rank + 2 * state, inner],
+        "blk.0.ssm_dt.weight": [inner, rank],
+        "blk.0.ssm_dt.bias": [inner],
+        "blk.0.ssm_a": [inner, state],
+        "blk.0.ssm_d": [inner],
+        "blk.0.ssm_out.weight": [WIDTH, inner],
     }
-    for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", np.full(shape, 0.01, np.float32))
+    blank_weights.add(writer, shapes)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -25,6 +25,7 @@ class Recital(Constraint):
         self._tokens = [*wording.thought, *wording.rest, vocab.eos]
         self._said, self._thought = 0, len(wording.thought)
         self._errors, self._inner, self._vocab = [error] if error else [], inner, vocab
+        self._fails = error is not None
 
     def mask(self, logits: Floats, reach: Reach) -> None:
         said, tokens, forced = self._said, self._tokens, self._inner.forced()
@@ -46,7 +47,7 @@ class Recital(Constraint):
         logits[:], logits[tokens[said]] = -math.inf, 0
 
     def allows(self, token: int) -> bool:
-        return token == self._tokens[self._said] and not self._errors
+        return token == self._tokens[self._said] and not self._fails
 
     def accept(self, token: int) -> None:
         self._inner.accept(token)

@@ -74,4 +74,4 @@ def _data(value: object) -> Any:
 
     if isinstance(value, list | tuple) and any(map(holds_a_part, value)):
         raise InvalidArgumentError("a list is a value: join the parts of one reply with reply(...)")
-    return to_jsonable_python(value, by_alias=True, fallback=refuse)
+    return to_jsonable_python(value, by_alias=True, round_trip=True, fallback=refuse)

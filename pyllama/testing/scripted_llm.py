@@ -13,6 +13,7 @@ from pyllama.chat.templates import source_of
 from pyllama.chat.tools import tools_of
 from pyllama.core.sampling.picker import Picker
 from pyllama.core.sampling.stages import Greedy
+from pyllama.core.text.vocab import Vocab
 from pyllama.llm.llm import LLM
 from pyllama.llm.options import Options
 from pyllama.runtime.constraints.base import Constraint
@@ -22,12 +23,11 @@ from pyllama.testing.recital import Recital
 from pyllama.testing.replies import Line, line_of
 
 _SETTINGS = {
-    "n_ctx": 2**16,  # a token is a byte
+    "n_ctx": blank_model.CONTEXT,  # a token is a byte
     "threads": 1,
     "gpu_layers": 0,
     "trial": False,
     "draft": False,
-    "projector": False,
 }
 
 
@@ -38,7 +38,7 @@ class ScriptedRequest:
     messages: list[dict[str, Any]]
     """The whole history, in OpenAI's form. It is empty for `complete`."""
     prompt: str = field(repr=False)
-    """What the model read, with the template's markup."""
+    """What the model read, with the template's markup, and `<media>` for an image or a sound."""
     tools: list[str]
     """The names of those that it was given."""
     options: dict[str, Any]
@@ -74,7 +74,7 @@ def scripted(
         replies: Each is a str; a value such as a dataclass or a dict; a `call`; an exception to raise;
             a `reply` of several parts; a `Reply`; or a function that makes one of those from the
             `ScriptedRequest`. A function in place of the list answers every request.
-        **settings: Those of `LLM`, such as `template` or `defaults`. `n_ctx` is 65,536.
+        **settings: Those of `LLM`, such as `template` or `defaults`. `n_ctx` is 1,048,576.
 
     Example:
         ```python
@@ -108,8 +108,14 @@ class _Script:
         self, request: Request, messages: list[Message] | None, options: Options, renderer: Renderer
     ) -> Request:
         vocab, tools = renderer.model.vocab, list(tools_of(options.presentation.tools))
-        prompt = vocab.decode([t for t in request.prompt if t != vocab.bos], special=True)
-        line = self._next(ScriptedRequest(messages or [], prompt, tools, dict(options.keywords)))
+        prompt = _spelled(request.prompt, vocab)
+        given = {k: value for k, value in options.keywords.items() if (k, value) != ("adapters", {})}
+        try:
+            line = self._next(ScriptedRequest(messages or [], prompt, tools, given))
+            if line.error and line == Line(error=line.error):
+                raise line.error
+        except StopIteration as error:  # it would end a caller's loop, and no future can carry it
+            raise AssertionError("the script has no reply: it raised StopIteration") from error
         if messages is None:
             words = wording.of_completion(line, options, renderer)
         else:
@@ -124,6 +130,14 @@ class _Script:
             if not upcoming:
                 raise AssertionError(f"the script has no reply for request {len(self.requests)}")
         return line_of(upcoming[0](request) if _is_function(upcoming[0]) else upcoming[0])
+
+
+def _spelled(prompt: Sequence[int], vocab: Vocab) -> str:
+    runs = itertools.groupby((token for token in prompt if token != vocab.bos), lambda t: t < 0)
+    return "".join(
+        "<media>" if is_medium else vocab.decode(list(tokens), special=True)
+        for is_medium, tokens in runs
+    )
 
 
 def _is_function(given: object) -> bool:

@@ -56,7 +56,7 @@ def of_chat(line: Line, messages: list[Message], options: Options, renderer: Ren
 
 
 def _text(line: Line, schema: object) -> str:
-    """A schema's grammar has no blanks, and its keys in one order."""
+    """A schema's grammar has no blanks, has its keys in one order, and escapes DEL."""
     value = line.answer
     if schema is None or isinstance(value, Raw):
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -75,7 +75,8 @@ def _text(line: Line, schema: object) -> str:
             is_text = all(form.get("type") == "string" for form in _forms(document, document))
             value = value if is_text and not isinstance(data, str) else data
     ordered = _ordered(value, document, document)
-    return json.dumps(ordered, ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(ordered, ensure_ascii=False, separators=(",", ":"))
+    return text.replace("\x7f", r"\u007f")
 
 
 def _as_message(call: Call, index: int, tools: Mapping[str, Tool]) -> dict[str, Any]:

@@ -3,14 +3,14 @@
 import asyncio
 import datetime
 import itertools
+import random
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 from chat.formats import FORMATS, TEMPLATES, weather
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import run_python
 
 import pyllama as pl
@@ -37,6 +37,10 @@ class Home(pydantic.BaseModel):
     pets: list[Cat | Dog]
     size: float | None = None
 
+    @pydantic.computed_field
+    def count(self) -> int:
+        return len(self.pets)
+
 
 HOME = {
     "size": 1e-7,
@@ -58,11 +62,15 @@ def say():
         yield say
 
 
-@settings(max_examples=30)
-@given(st.lists(st.text(max_size=6) | st.sampled_from(["<|im_end|>", "<think>", " ", "▁", "\n"])))
-def test_any_text_is_said_as_it_is(parts):
-    with scripted([text := "".join(parts)], n_ctx=2048) as llm:
-        assert llm.complete("Hi").text == text
+def test_any_text_is_said_as_it_is():
+    chance = random.Random(0)
+    parts = [*map(chr, range(128)), *["<|im_end|>", "<think>", " ", "▁", "\n", "é", "😀", r"\x41"] * 9]
+    texts = ["".join(chance.choices(parts, k=chance.randrange(9))) for _ in range(40)]
+    texts.append("".join(dict.fromkeys(parts)))
+    with scripted([line for text in texts for line in (text, [text])]) as llm:
+        for text in texts:
+            assert llm.complete("Hi").text == text
+            assert llm.complete("Hi", schema=list[str]).value == [text]
 
 
 def test_a_stream_comes_in_pieces_and_limits_cut_it(say):
@@ -85,7 +93,7 @@ def test_reasoning_keeps_to_its_budget(say, thinking, kept):
     [
         (HOME, Home, Home(**HOME)),
         (Home(**HOME), Home, Home(**HOME)),
-        (Home(**HOME).model_dump_json(indent=2, by_alias=True), Home, Home(**HOME)),
+        (Home(**HOME).model_dump_json(indent=2, by_alias=True, round_trip=True), Home, Home(**HOME)),
         ("12", str, "12"),
         ("12", int, 12),
         ("", str, ""),
@@ -160,6 +168,33 @@ def test_errors_come_where_they_are_scripted():
         asyncio.run(main(llm))
 
 
+def test_an_error_alone_refuses_the_request_and_none_is_swallowed():
+    late = reply("a", pl.InvalidArgumentError("late"))
+    with scripted([pl.QueueFullError("busy"), late, lambda request: next(iter([]))]) as llm:
+        with pytest.raises(pl.QueueFullError):
+            llm.stream_chat("Hi")
+        with pytest.raises(pl.InvalidArgumentError, match="late"):
+            llm.chat("Hi", ignore_eos=True)
+        with pytest.raises(AssertionError, match="StopIteration"):
+            asyncio.run(asyncio.wait_for(llm.achat("Hi"), 30))
+
+
+def test_it_takes_media_a_gap_and_a_long_prompt():
+    image, sound = pl.Image(np.zeros((30, 20), np.uint8)), pl.Audio(np.zeros(800), rate=8000)
+    with scripted("a b c d".split()) as llm:
+        said = [
+            llm.chat([{"role": "user", "content": ["See", image]}]),
+            llm.complete(["Hear", sound]),
+            llm.complete("x", suffix="z"),
+            llm.chat("word " * 14_000),
+        ]
+    assert [each.text for each in said] == ["a", "b", "c", "d"]
+    seen, heard, gap, _ = llm.requests
+    assert seen.messages[0]["content"][1] is image and "See<media><|im_end|>" in seen.prompt
+    assert "<media>" in heard.prompt and seen.options == {}
+    assert gap.prompt == "<|fim_prefix|>x<|fim_suffix|>z<|fim_middle|>"
+
+
 def test_requests_are_recorded_and_a_refused_one_takes_no_reply():
     with scripted(itertools.count(), defaults={"seed": 3}, n_ctx=1024) as llm:
         with pytest.raises(pl.InvalidArgumentError, match="temperature"):
@@ -181,14 +216,16 @@ def test_a_bad_script_is_refused_at_once(replies):
         scripted(replies)
 
 
-def test_it_starts_quickly_and_leaves_no_file():
+def test_it_needs_no_hub_nor_child_process_and_leaves_no_file():
     script = """
-        import time
+        import sys
         from pyllama.testing import scripted
 
-        start = time.process_time()
+        events = set()
+        sys.addaudithook(lambda event, _: events.add(event))
         llm = scripted(["Hi"])
-        assert llm.chat("Hi").text == "Hi" and time.process_time() - start < 1
+        assert llm.chat("Hi").text == "Hi" and "open" in events
+        assert not events & {"subprocess.Popen", "socket.connect", "socket.getaddrinfo"}
         print(llm.model.path, end="")
     """
     assert not Path(run_python(script)).parent.exists()

@@ -210,6 +210,22 @@ def test_the_server_counts_direct_calls_and_its_own_once(logged):
     assert 'pyllama_first_token_seconds_bucket{le="+Inf"} 2.0' in text
 
 
+@pytest.mark.parametrize("fields", [{}, {"n": 2}, {"stream": True}, {"user": "x" * 50_000}])
+def test_a_served_request_has_its_middlewares_context(logged, monkeypatch, fields):
+    user, seen = contextvars.ContextVar("user"), []
+
+    async def signed_in(scope, receive, send):
+        user.set("Ada")
+        await app(scope, receive, send)
+
+    monkeypatch.setattr(LOGGER, "filters", [lambda record: seen.append(user.get(None))])
+    with scripted(lambda request: "Hi") as llm:
+        app = create_app(llm)
+        with running(signed_in) as server:
+            assert server.post(CHAT, **BRIEF, **fields).status_code == 200
+    assert seen == ["Ada"] * fields.get("n", 1)
+
+
 def test_a_pools_totals_outlive_its_models(model):
     with pl.LLMPool({"a": model.path}, idle_timeout=0, n_ctx=64, **EXACT) as pool:
         for _ in range(2):
