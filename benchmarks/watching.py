@@ -1,11 +1,12 @@
 """The share of a request's time that goes to counting, logging and tracing it.
 
 Whole requests vary by more than that share, so two runs could not show it. Instead each function that
-watches has a stopwatch around it while real requests run, and so finds the processor's caches as cold as it
-would in use. The stopwatches' own time counts as a cost.
+watches has a stopwatch around it while real requests run, and so finds the processor's caches as cold
+as it would in use. The stopwatches' own time counts as a cost.
 
-Each row is measured `counted`, which is the default; `logged` too, with every logger at DEBUG to a file;
-and `traced` too, by OpenTelemetry's SDK into memory. The row `start` is a new process's first scripted reply.
+Each row is measured `counted`, which is the default; `logged` too, with every logger at DEBUG to a
+file; and `traced` too, by OpenTelemetry's SDK into memory. The row `start` is a new process's first
+scripted reply.
 """
 
 import logging

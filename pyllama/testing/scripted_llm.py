@@ -58,7 +58,8 @@ class ScriptedLLM(LLM):
         super().__init__(
             blank_model.path(None if template is None else source_of(template)), **chosen
         )
-        self.requests, self._runner.amend = script.requests, script.direct
+        self.requests = script.requests
+        self._runner.amend = script.direct
 
 
 def scripted(
@@ -109,7 +110,9 @@ class _Script:
     ) -> Request:
         vocab, tools = renderer.model.vocab, list(tools_of(options.presentation.tools))
         prompt = _spelled(request.prompt, vocab)
-        given = {k: value for k, value in options.keywords.items() if (k, value) != ("adapters", {})}
+        given = {
+            k: value for k, value in options.keywords.items() if (k, value) != ("adapters", {})
+        }
         try:
             line = self._next(ScriptedRequest(messages or [], prompt, tools, given))
             if line.error and line == Line(error=line.error):

@@ -93,7 +93,7 @@ def _spelled(calls: list[dict[str, Any]], inputs: Inputs, renderer: Renderer) ->
     """What the template writes for them, where it would otherwise write an answer."""
 
     def turn(**fields: object) -> list[int]:
-        messages = [_HI, {"role": "assistant", "content": "", **fields}]
+        messages: list[Message] = [_HI, {"role": "assistant", "content": "", **fields}]
         ended = inputs._replace(messages=messages, continues=False, opens_reply=False)
         return renderer.render(ended).prompt.tokens
 

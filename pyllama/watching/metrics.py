@@ -5,9 +5,8 @@ import itertools
 import math
 import os
 import threading
-import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -73,7 +72,7 @@ class Meter:
 
     def __init__(self, model: str) -> None:
         self._model = model
-        self._uncounted = weakref.WeakKeyDictionary[Channel, str]()
+        self._uncounted: dict[Channel, str] = {}
         self._totals: dict[str, Any] = dict(vars(Metrics()))
         self._first_tokens = [0] * len(SECONDS)
 
@@ -81,19 +80,18 @@ class Meter:
         self, channel: Channel, operation: str, options: Mapping[str, object] | None = None
     ) -> Report:
         """Call it in the caller's own context, which the report keeps."""
-        with _counting:
-            self._uncounted[channel] = operation
+        self._uncounted[channel] = operation
         channel.watch(partial(self._count, channel))
         return Report(channel, operation, self._model, options or {})
 
     def metrics(self) -> Metrics:
         with _counting:
             # A reader may hear of an end before this does.
-            for reference in self._uncounted.keyrefs():
-                if (channel := reference()) and channel.ended:
+            for channel in self._uncounted.copy():
+                if channel.ended:
                     self._count(channel)
             within = dict(zip(SECONDS, itertools.accumulate(self._first_tokens), strict=True))
-            return Metrics(**self._totals | {"first_tokens": within})
+            return replace(Metrics(**self._totals), first_tokens=within)
 
     def _count(self, channel: Channel) -> None:
         with _counting:

@@ -27,7 +27,7 @@ class Record(NamedTuple):
 def record_of(channel: Channel, operation: str, model: str) -> Record:
     """Once it has ended."""
     tally, (outcome, pieces, time) = channel.tally, channel.ending
-    written = channel.pieces[:pieces] if operation in (CHAT, COMPLETION) else ()
+    writes = operation in (CHAT, COMPLETION)
     return Record(
         channel.id,
         operation,
@@ -36,14 +36,12 @@ def record_of(channel: Channel, operation: str, model: str) -> Record:
         None if isinstance(outcome, str) else type(outcome).__qualname__,
         tally.prompt_tokens,
         tally.cached_tokens,
-        sum(len(piece.tokens) for piece in written),
+        sum(len(piece.tokens) for piece in channel.pieces[:pieces]) if writes else 0,
         *seconds_of(tally, time),
     )
 
 
 def seconds_of(tally: Tally, until: float) -> tuple[float, float, float]:
     """In the queue, reading the prompt, and generating."""
-    created, started, first = (
-        min(moment or until, until) for moment in (tally.created, tally.started, tally.first_token)
-    )
-    return started - created, first - started, until - first
+    started, first = min(tally.started or until, until), min(tally.first_token or until, until)
+    return started - min(tally.created, until), first - started, until - first

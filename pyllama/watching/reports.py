@@ -29,7 +29,7 @@ class Report:
         self, channel: Channel, operation: str, model: str, options: Mapping[str, object]
     ) -> None:
         self.channel, self._operation, self._model = channel, operation, model
-        self._parameters = spans.parameters(options)
+        self._parameters = spans.parameters(options) if options else {}
         # It holds the parent span, and whatever the application's log filters read.
         self._unsent = [contextvars.copy_context()]
         channel.watch(self._send_if_cancelled)

@@ -64,7 +64,10 @@ def say():
 
 def test_any_text_is_said_as_it_is():
     chance = random.Random(0)
-    parts = [*map(chr, range(128)), *["<|im_end|>", "<think>", " ", "▁", "\n", "é", "😀", r"\x41"] * 9]
+    parts = [
+        *map(chr, range(128)),
+        *["<|im_end|>", "<think>", " ", "▁", "\n", "é", "😀", r"\x41"] * 9,
+    ]
     texts = ["".join(chance.choices(parts, k=chance.randrange(9))) for _ in range(40)]
     texts.append("".join(dict.fromkeys(parts)))
     with scripted([line for text in texts for line in (text, [text])]) as llm:
@@ -93,7 +96,11 @@ def test_reasoning_keeps_to_its_budget(say, thinking, kept):
     [
         (HOME, Home, Home(**HOME)),
         (Home(**HOME), Home, Home(**HOME)),
-        (Home(**HOME).model_dump_json(indent=2, by_alias=True, round_trip=True), Home, Home(**HOME)),
+        (
+            Home(**HOME).model_dump_json(indent=2, by_alias=True, round_trip=True),
+            Home,
+            Home(**HOME),
+        ),
         ("12", str, "12"),
         ("12", int, 12),
         ("", str, ""),
@@ -181,16 +188,16 @@ def test_an_error_alone_refuses_the_request_and_none_is_swallowed():
 
 def test_it_takes_media_a_gap_and_a_long_prompt():
     image, sound = pl.Image(np.zeros((30, 20), np.uint8)), pl.Audio(np.zeros(800), rate=8000)
-    with scripted("a b c d".split()) as llm:
+    with scripted(["a", "b", "c", "d"]) as llm:
         said = [
-            llm.chat([{"role": "user", "content": ["See", image]}]),
+            llm.chat([{"role": "user", "content": ["See", image, "and", pl.Video([image] * 2)]}]),
             llm.complete(["Hear", sound]),
             llm.complete("x", suffix="z"),
             llm.chat("word " * 14_000),
         ]
     assert [each.text for each in said] == ["a", "b", "c", "d"]
     seen, heard, gap, _ = llm.requests
-    assert seen.messages[0]["content"][1] is image and "See<media><|im_end|>" in seen.prompt
+    assert seen.messages[0]["content"][1] is image and "See<media>and" in seen.prompt
     assert "<media>" in heard.prompt and seen.options == {}
     assert gap.prompt == "<|fim_prefix|>x<|fim_suffix|>z<|fim_middle|>"
 
