@@ -18,12 +18,18 @@ from pyllama.errors import InvalidArgumentError
 
 # A path or a comment at the start of a message is no command.
 _COMMAND = re.compile(r"(/[A-Za-z]+!?)(?:[ \t]+(.*?))?\s*")
+_SYSTEM = re.compile(r"(/system)\s+(\S.*)", re.IGNORECASE | re.DOTALL)  # it may have lines
+_QUOTED = re.compile(r"""("{3}|"|')((?:(?!\1).)*)\1""", re.DOTALL)
+
+Said = str | list[object]
 
 
 class Session:
     _attached: list[pl.Image | pl.Audio]
     _versions: set[Version]
     """The files that this conversation was loaded from or saved as, which /save may replace."""
+    _unanswered: Said | None
+    """The last message, if its reply was stopped or failed. It is in no history."""
 
     def __init__(
         self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
@@ -49,15 +55,15 @@ class Session:
                 return
 
     def take(self, line: str) -> None:
-        if not (match := _COMMAND.fullmatch(line)):
+        if not (match := _SYSTEM.fullmatch(line) or _COMMAND.fullmatch(line)):
             self._say(line)
             return
-        name, file = match[1].lower(), match[2] or None
+        name, given = match[1].lower(), (match[2] or "").rstrip()
         if (command := COMMANDS.get(name)) is None:
             raise InvalidArgumentError(f"there is no command {name}: see /help")
-        if command.takes_file != (file is not None):
+        if (given and not command.argument) or (command.takes_file and not given):
             raise InvalidArgumentError(f"write it as: {command.usage(name)}")
-        command.act(self, *([] if file is None else [_unquoted(file)]))
+        command.act(self, *([_unquoted(given) if command.takes_file else given] if given else []))
 
     def load(self, file: str) -> None:
         version = Version.of(path := checks.path("the file", file))
@@ -65,20 +71,56 @@ class Session:
             path, overflow="drop_oldest", approve=self._approve, **self._options
         )
         self._versions, self._attached = {version} if version else set(), []
+        self._unanswered = None
         messages = self._talk.messages
         terminal.aside(f"Loaded {len(messages)} messages from {file}.")
         for message in messages[-2:]:
             terminal.aside(_excerpt(message))
 
     def _say(self, text: str) -> None:
-        before = self._talk.dropped
         attached, self._attached = self._attached, []  # one that is refused must not stay for good
-        with self._talk.stream([*attached, text] if attached else text) as turn:
+        self._send([*attached, text] if attached else text)
+
+    def _send(self, said: Said) -> None:
+        self._unanswered = said
+        self._show(self._talk.stream(said))
+
+    def retry(self) -> None:
+        if self._unanswered is not None:
+            self._send(self._unanswered)
+        else:
+            self._require_a_turn("retry")
+            self._show(self._talk.stream(redo=-1))
+
+    def undo(self) -> None:
+        if self._unanswered is not None:
+            self._unanswered = None
+            terminal.aside("Took back your last message, which had no reply.")
+        else:
+            self._require_a_turn("undo")
+            terminal.aside(f"Took back this and its reply: {_excerpt(self._talk.undo()[0])}")
+
+    def _require_a_turn(self, verb: str) -> None:
+        if not any(message["role"] == "user" for message in self._talk.messages):
+            raise InvalidArgumentError(f"there is no message to {verb}")
+
+    def system(self, text: str | None = None) -> None:
+        if text is None:
+            terminal.note(self._talk.system or "There is no system message.")
+            return
+        quoted = _QUOTED.fullmatch(text)
+        self._talk.system = self._system = (quoted[2].strip() if quoted else text) or None
+        terminal.aside(f"The system message is {'set' if self._system else 'removed'}.")
+
+    def _show(self, turn: pl.Turn[Any]) -> None:
+        before = self._talk.dropped
+        with turn:
             if self._as_json:
                 terminal.show_json(reply_json(turn.result()))
             else:
                 replies.show_stream(turn)
             replies.warn_if_cut_off(turn.result(), self._options)
+        self._unanswered = None
         if (dropped := self._talk.dropped) > before:
             terminal.aside(
                 f"To fit --n-ctx, the model no longer sees the oldest {dropped} messages."
@@ -123,12 +165,12 @@ class Session:
         self._talk = self._llm.conversation(
             self._system, overflow="drop_oldest", approve=self._approve, **self._options
         )
-        self._versions, self._attached = set(), []
+        self._versions, self._attached, self._unanswered = set(), [], None
 
     def help(self) -> None:
         for name, command in COMMANDS.items():
-            terminal.note(f"{command.usage(name):<13}{command.help}")
-        terminal.note("Alt-Enter    Start a new line.\nCtrl-C       Stop the reply.")
+            terminal.note(f"{command.usage(name):<16}{command.help}")
+        terminal.note("Alt-Enter       Start a new line.\nCtrl-C          Stop the reply.")
 
     def exit(self) -> None:
         self.is_over = True
@@ -136,23 +178,31 @@ class Session:
 
 class Command(NamedTuple):
     act: Callable[..., None]
-    takes_file: bool
+    argument: str
     help: str
 
+    @property
+    def takes_file(self) -> bool:
+        return self.argument == "FILE"
+
     def usage(self, name: str) -> str:
-        return f"{name} FILE" if self.takes_file else name
+        return f"{name} {self.argument}".rstrip()
 
 
 COMMANDS = {
-    "/save": Command(Session.save, True, "Save the conversation."),
-    "/save!": Command(Session.replace, True, "Save it over another file."),
-    "/load": Command(Session.load, True, "Carry on a saved one."),
-    "/clear": Command(Session.clear, False, "Start a new one."),
-    "/image": Command(Session.attach_image, True, "Attach a picture to the next message."),
-    "/audio": Command(Session.attach_audio, True, "Attach a sound."),
-    "/help": Command(Session.help, False, "Show this list."),
-    "/exit": Command(Session.exit, False, "Leave, as Ctrl-D does."),
-    "/quit": Command(Session.exit, False, "The same."),
+    "/system": Command(Session.system, "[TEXT]", 'Show or set the system message. "" removes it.'),
+    "/retry": Command(Session.retry, "", "Answer your last message again."),
+    "/undo": Command(Session.undo, "", "Take back your last message and its reply."),
+    "/save": Command(Session.save, "FILE", "Save the conversation."),
+    "/save!": Command(Session.replace, "FILE", "Save it over another file."),
+    "/load": Command(Session.load, "FILE", "Carry on a saved one."),
+    "/clear": Command(Session.clear, "", "Start a new one."),
+    "/image": Command(Session.attach_image, "FILE", "Attach a picture to the next message."),
+    "/audio": Command(Session.attach_audio, "FILE", "Attach a sound."),
+    "/help": Command(Session.help, "", "Show this list."),
+    "/exit": Command(Session.exit, "", "Leave, as Ctrl-D does."),
+    "/quit": Command(Session.exit, "", "The same."),
+    "/bye": Command(Session.exit, "", "The same."),
 }
 
 
