@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.utils import floatToGoString
 
 from pyllama._base import checks
+from pyllama._base.reprs import counted, described
 from pyllama.encoders.classifier import Classifier
 from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
@@ -54,6 +55,9 @@ class Collector(registry.Collector):
             if not isinstance(model, _Watched):
                 raise checks.invalid("each model", "an LLM, an LLMPool or an encoder", model)
         self._models = list(dict.fromkeys(models))
+
+    def __repr__(self) -> str:
+        return described(self, f"of {counted(len(self._models), 'model')}")
 
     def collect(self) -> Iterator[Metric]:
         """What a registry calls."""

@@ -94,7 +94,7 @@ class Stream(Cancellable, Generic[Value]):
         while not (channel.accepted or channel.ended):
             yield from channel.await_(UNACCEPTED).__await__()
         if channel.ended:
-            channel.raise_error()
+            self._transcript.raise_error()
         return self
 
     def __next__(self) -> Chunk:

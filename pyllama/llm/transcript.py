@@ -78,11 +78,15 @@ class Transcript:
         if ended and self.report:
             self.report.send(has_calls=bool(parser and parser.parts.calls))
 
-    def reply(self) -> Reply[Any]:
-        """Once the channel has ended."""
+    def raise_error(self) -> None:
+        """Once the channel has ended. Nothing may be read after an error, so it is reported now."""
         if self.report and isinstance(self.channel.ending.outcome, BaseException):
             self.report.send()
         self.channel.raise_error()
+
+    def reply(self) -> Reply[Any]:
+        """Once the channel has ended."""
+        self.raise_error()
         self.update()
         with self._lock:
             self._reply = self._reply or self._build(cast(Reason, self.channel.ending.outcome))

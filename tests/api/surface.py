@@ -126,6 +126,8 @@ def object_facts(name, value):
 
 def class_facts(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("pyllama")]
+    if name == "pl.testing.ScriptedLLM":  # the rest is recorded for LLM
+        ours = [cls]
     if issubclass(cls, Exception):
         yield name, *(f"is:{base.__name__}" for base in cls.__mro__[1:-3])
     elif issubclass(cls, tuple):

@@ -16,6 +16,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 from pyllama import samplers
 from pyllama._base.reprs import rounded
+from pyllama.prometheus import Collector
 
 
 def table(own):
@@ -40,6 +41,8 @@ def table(own):
         (vocab, "<Vocab of 32,002 tokens, bos=1, eos=2>"),
         (llm, f"<LLM {name}, n_ctx=64, parallel=2>"),
         (own(pl.LLMPool({"a": path, "b": path}, projector=False)), "<LLMPool 'a', 'b'>"),
+        (own(pl.testing.scripted([])), "<ScriptedLLM scripted.gguf, n_ctx="),
+        (Collector(llm), "<Collector of 1 model>"),
         (context, f"<Context {name}, n_ctx=32, n_seq=3>"),
         (batch, "<Batch of 5 tokens in 2 sequences>"),
         (context.memory, "<Memory attention, 5 tokens in 2 sequences>"),

@@ -7,11 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from chat.formats import QWEN, open_llm, qwen_call, says
-from support import EXACT
-from tiny_projectors import tiny_projector
+from chat.formats import QWEN, open_llm, qwen_call
 
-import pyllama as pl
+from pyllama.testing import call, scripted
 
 SERVER = {"command": sys.executable, "args": [str(Path(__file__).with_name("stdio_server.py"))]}
 ADDING = qwen_call("add", '{"a": 2, "b": 3}')
@@ -22,9 +20,15 @@ def test_the_conversation_outlives_all_that_a_server_does(tmp_path):
 
     import pyllama.mcp
 
-    async def told(talk, name, arguments="{}"):
-        sampler = says(blind, qwen_call(name, arguments), "Noted.")
-        assert (await talk.asend("Go", sampler=sampler)).text == "Noted."
+    def obey(request):
+        """Makes the call that the user's message spells."""
+        if (last := request.messages[-1])["role"] != "user":
+            return "Noted."
+        name, arguments = json.loads(last["content"])
+        return call(name, **arguments)
+
+    async def told(talk, name, **arguments):
+        assert (await talk.asend(json.dumps([name, arguments]))).text == "Noted."
         return talk.messages[-2]["content"]
 
     async def main(log):
@@ -36,21 +40,21 @@ def test_the_conversation_outlives_all_that_a_server_does(tmp_path):
             tools = await pyllama.mcp.tools(session, timeout=2)
             assert "Add two numbers." in blind.render("Hi", tools=tools).text
             talk = blind.conversation(tools=tools)
-            assert await told(talk, "add", '{"a": 2, "b": 3}') == "5"
+            assert await told(talk, "add", a=2, b=3) == "5"
             assert (await told(talk, "fail")).startswith("Error: ")
             assert "cannot be shown the image" in str(await told(talk, "picture"))
             [image] = await told(shown := seeing.conversation(tools=tools), "picture")
             assert image.pixels[0, 0].tolist() == [255, 0, 0]
             shown.save(tmp_path / "talk")
             assert "did not answer within 2 s" in await told(talk, "hang")
-            await asyncio.to_thread(talk.send, "Go", sampler=says(blind, ADDING, "Noted."))
+            await asyncio.to_thread(talk.send, '["add", {"a": 2, "b": 3}]')
             assert talk.messages[-2]["content"] == "5"
             assert (await told(talk, "die")).startswith("Error: ")
-            assert (await told(talk, "add", '{"a": 2, "b": 3}')).startswith("Error: ")
+            assert (await told(talk, "add", a=2, b=3)).startswith("Error: ")
 
-    blind = open_llm(QWEN)
     with (
-        pl.LLM(blind.model, projector=tiny_projector("vision"), **EXACT) as seeing,
+        scripted(obey, projector=False) as blind,
+        scripted(obey) as seeing,
         (tmp_path / "log").open("w") as log,
     ):
         asyncio.run(main(log))

@@ -94,6 +94,17 @@ def test_every_way_to_end_is_told_once(model, logged):
     assert metrics.completion_tokens == metrics.first_tokens[math.inf] == 1
 
 
+def test_a_refusal_is_told_when_it_is_awaited(logged):
+    async def main(llm):
+        stream = llm.stream_chat("Hi")
+        with pytest.raises(pl.QueueFullError):
+            await stream
+        assert [each["error"] for each in logged()] == ["QueueFullError"]
+
+    with scripted([pl.QueueFullError("busy")]) as llm:
+        asyncio.run(main(llm))
+
+
 def test_the_metrics_are_the_sum_of_the_records_in_any_traffic(logged):
     def use(seed):
         chance = random.Random(seed)
