@@ -51,8 +51,11 @@ class Runner:
         new = functools.partial(Renderer, self.model, self.traits, projector=media)
         self._renderer, self._others = new(template), functools.lru_cache(_TEMPLATES_KEPT)(new)
         self.meter = Meter(self.model.path.stem)
-        self.amend: Amend | None = None
+        self._amend: Amend | None = None
+
+    def amend_with(self, amend: Amend) -> None:
         """It has the last word on each request for a reply, and is given a chat's messages."""
+        self._amend = amend
 
     @property
     def fingerprints(self) -> tuple[str, str]:
@@ -76,7 +79,7 @@ class Runner:
         transcript = Transcript(with_logprobs=with_logprobs, priority=handling.priority)
         channel, is_chat = transcript.channel, cast(object, prepare) is chat
         report = self.meter.watch(channel, CHAT if is_chat else COMPLETION, options.keywords)
-        transcript.report, amend = report, self.amend
+        transcript.report, amend = report, self._amend
 
         def job() -> Job:
             request, transcript.reader = prepare(given, options, renderer)

@@ -59,7 +59,7 @@ class ScriptedLLM(LLM):
             blank_model.path(None if template is None else source_of(template)), **chosen
         )
         self.requests = script.requests
-        self._runner.amend = script.direct
+        self._runner.amend_with(script.direct)
 
 
 def scripted(
