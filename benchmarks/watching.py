@@ -140,7 +140,7 @@ def main() -> None:
         print(f"start   {seconds:.2f} s for the whole process", flush=True)
     with ExitStack() as owned:
         log = Path(owned.enter_context(tempfile.TemporaryDirectory()), "log")
-        owned.callback(logging.basicConfig, force=True)  # which closes the file
+        owned.callback(logging.basicConfig, level=logging.WARNING, force=True)  # closes the file
         llm = owned.enter_context(pl.LLM(options.model, threads=THREADS))
         embedder = owned.enter_context(pl.Embedder(ENCODER, threads=THREADS))
         levels: dict[str, Callable[[], object]] = {

@@ -224,7 +224,7 @@ def test_but_not_between_two_chunks_that_another_thread_reads(llm):
 
 
 def test_a_cancel_is_no_error(model, caplog):
-    caplog.set_level(logging.DEBUG, "pyllama")
+    caplog.set_level(5, "pyllama.engine")
     with pl.LLM(model, n_ctx=4096, n_ubatch=2048, n_batch=2048, **EXACT) as llm:
         for seed in range(50):
             stream = llm.stream_complete(random_tokens(4000, seed))
