@@ -1,6 +1,7 @@
 """What the routes share: the models with their names and queues, the metrics and some threads."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.llm.llm import LLM
 from pyllama.llm.pool import LLMPool
+from pyllama.prometheus import Collector
 from pyllama.server.exchange import Exchange
 from pyllama.server.metrics import Metrics
 from pyllama.server.queues import Queue, Share
@@ -62,7 +64,7 @@ class Service:
     ) -> None:
         self._truncate = truncate
         self.models = models
-        self.metrics = Metrics(lambda: [model.loaded for model in models])
+        self.metrics = Metrics(Collector(*(model.source for model in models)))
         self.stores = {tenant: Store(STORED_BYTES // len(tenants)) for tenant in tenants}
         self.max_body_bytes = max_body_bytes
         self.tokenizing = Queue(_THREADS + max_queue)
@@ -93,7 +95,8 @@ class Service:
     async def prepared(self, start: Callable[[], T], *, has_media: bool) -> T:
         """Encoding an image can take many seconds, which text and other routes must not wait for."""
         threads = self._projecting if has_media else self._preparers
-        return await asyncio.get_running_loop().run_in_executor(threads, start)
+        context = contextvars.copy_context()  # for the request's log record and span
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, start)
 
     def named(self, name: str | None) -> Served | None:
         return next((model for model in self.models if model.name == name), None)
