@@ -75,7 +75,8 @@ def commands() -> None:
     """Run language models locally.
 
     The exit status is 0 on success or a closed pipe, 1 on an error, 2 on a wrong flag or argument, and
-    130 on Ctrl-C. Without -m, run, chat, batch, tokenize, bench and serve use a tiny model.
+    130 on Ctrl-C. Without -m, run, chat, batch, tokenize, bench and serve use the model that the
+    environment's PYLLAMA_MODEL names, or else a tiny one.
     """
 
 

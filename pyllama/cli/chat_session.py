@@ -29,6 +29,7 @@ class Session:
         self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
     ) -> None:
         self.is_over = False
+        self.is_verbose = False
         self._llm, self._system, self._options, self._as_json = llm, system, options, as_json
         self.ask: Callable[[str], str] = lambda question: ""
         """Gives the user's answer."""
@@ -78,6 +79,8 @@ class Session:
                 terminal.show_json(reply_json(turn.result()))
             else:
                 replies.show_stream(turn)
+            if self.is_verbose:
+                replies.show_speed(turn.result())
             replies.warn_if_cut_off(turn.result(), self._options)
         if (dropped := self._talk.dropped) > before:
             terminal.aside(

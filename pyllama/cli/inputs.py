@@ -1,38 +1,24 @@
 """Where the commands' texts come from: arguments, files, or a pipe."""
 
-import itertools
 import json
 import os
-import re
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import click
 
 from pyllama.cli import flags, terminal, text_files
 from pyllama.cli.flags import Command
-from pyllama.cli.text_files import Line
 
 FILE = click.File("rb")
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
-_JSON_START = re.compile(r"""\s*([{\[]\s*$|\{\s*"|\[\s*[{"])""")
-_COLUMN = r'"?[^\W\d][\w .#-]{0,39}"?'
-_TABLE_HEADER = re.compile(rf"{_COLUMN}([,;\t]{_COLUMN})+")  # prose has a space after a comma
 _PATIENCE = 2.0  # seconds, after which a pipe may be one that nobody will close
 
 encoding_option = flags.one(
     "--encoding", "NAME", "Of the input. The default is UTF-8.", default="utf-8"
-)
-plain_option = click.option(
-    "--format",
-    "layout",
-    type=click.Choice(["text"], case_sensitive=False),
-    help="Take each line as a text, even if the input seems to be JSON or a table.",
 )
 
 
@@ -56,8 +42,8 @@ def one_text(text: str | None, files: Sequence[BinaryIO], encoding: str, wanted:
     if text is None:
         files = files or [piped(f"{wanted} or --input")]
     else:
-        _require_no_file_name(text)
-    read = (text_files.whole(file, encoding, name_of(file)) for file in files)
+        require_no_file_name(text)
+    read = (text_files.whole(file, encoding, text_files.name_of(file)) for file in files)
     return "\n\n".join([*([] if text is None else [text]), *read])
 
 
@@ -76,58 +62,7 @@ def with_the_pipe(text: str, encoding: str) -> str:
     return f"{text}\n\n{read}" if read else text
 
 
-def many_texts(
-    texts: Sequence[str], files: Sequence[BinaryIO], encoding: str, layout: str | None, wanted: str
-) -> Iterator[tuple[str, str]]:
-    """The arguments and then the files' lines, each after what an error should call it."""
-    if list(texts) == ["-"]:
-        texts, files = [], files or [sys.stdin.buffer]
-    # What can be refused is refused now, before a model loads.
-    files = files or ([] if texts else [piped(f"{wanted} or --input")])
-    for text in () if layout else texts:
-        _require_no_file_name(text)
-    each = [_plain_lines(file, encoding, layout) for file in files]
-
-    def read() -> Iterator[tuple[str, str]]:
-        yield from ((f"text {number}", text) for number, text in enumerate(texts, 1))
-        for file, lines in zip(files, each, strict=True):
-            place = f" of {name_of(file)}" if len(files) > 1 else ""
-            yield from ((f"line {line.number}{place}", line.text) for line in lines)
-
-    return read()
-
-
-def opened(file: BinaryIO, encoding: str, layout: str | None) -> tuple[str, Iterator[Line]]:
-    """Its first line, and all of them."""
-    if not layout and name_of(file).lower().endswith(_TABLE_SUFFIXES):
-        raise _not_plain(file, "a table")
-    lines = text_files.lines(file, encoding)
-    first = list(itertools.islice(lines, 1))
-    if not layout and first and _TABLE_HEADER.fullmatch(first[0].text):
-        raise _not_plain(file, "a table")
-    return first[0].text if first else "", itertools.chain(first, lines)
-
-
-def name_of(file: BinaryIO) -> str:
-    name = getattr(file, "name", None)
-    return name if isinstance(name, str) and name != "<stdin>" else "the input"
-
-
-def _plain_lines(file: BinaryIO, encoding: str, layout: str | None) -> Iterator[Line]:
-    first, lines = opened(file, encoding, layout)
-    if not layout and (name_of(file).lower().endswith(JSON_SUFFIXES) or _JSON_START.match(first)):
-        raise _not_plain(file, "JSON")
-    return lines
-
-
-def _not_plain(file: BinaryIO, kind: str) -> click.UsageError:
-    return click.UsageError(
-        f"It seems that {name_of(file)} is {kind}, and each line would be taken whole. "
-        "Give one text on each line, or pass --format text if that is what you want."
-    )
-
-
-def _require_no_file_name(text: str) -> None:
+def require_no_file_name(text: str) -> None:
     is_word = PurePath(text).stem == text
     if not is_word and os.path.isfile(text):  # noqa: PTH113  Path's own may raise
         raise click.UsageError(
@@ -142,9 +77,13 @@ def text_file(_context: object, _option: object, file: BinaryIO | None) -> str |
         return text_files.whole(file, "utf-8", file.name)
 
 
-def json_file(context: object, option: object, file: BinaryIO | None) -> Any:
-    text = text_file(context, option, file)
+def json_or_file(context: click.Context, option: click.Parameter, given: str | None) -> Any:
+    if given is None:
+        return None
+    is_inline = given.lstrip().startswith("{") and not os.path.isfile(given)  # noqa: PTH113
+    file = None if is_inline else cast(BinaryIO, FILE.convert(given, option, context))
     try:
-        return None if text is None else json.loads(text)
+        return json.loads(given if is_inline else text_file(context, option, file) or "")
     except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it is not valid JSON: {error}") from None
+        hint = ". A shell may have taken its quotes" * (is_inline and '"' not in given)
+        raise click.BadParameter(f"it is not valid JSON: {error}{hint}") from None

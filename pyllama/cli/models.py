@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -15,9 +16,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def source_or_default(source: str | None) -> str:
     if source is not None:
         return source
+    if named := os.environ.get("PYLLAMA_MODEL", "").strip():
+        return named
     terminal.note(
         f"Using {DEFAULT_MODEL}, a tiny model that is often wrong. "
-        "Choose another with -m FILE.gguf or -m org/repo."
+        "Choose another with -m FILE.gguf, -m org/repo or PYLLAMA_MODEL."
     )
     return DEFAULT_MODEL
 

@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -97,6 +98,12 @@ generation_options = flags.bundle(
 )
 """`options`, for `chat` or `complete`."""
 
+output_option = flags.one(
+    "-o --output",
+    "FILE",
+    "Write here, in the format of its name, and resume what is there.",
+    callback=lambda _context, _option, name: None if name in (None, "-") else Path(name),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 

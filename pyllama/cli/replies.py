@@ -11,10 +11,11 @@ import pyllama as pl
 from pyllama.cli import flags, inputs, terminal
 from pyllama.cli.options import Keywords
 
-system_option = flags.one("--system", "TEXT", "A system message.")
+system_option = flags.one("-s --system", "TEXT", "A system message.")
 complete_option = click.option(
     "--complete", is_flag=True, help="Continue the text, with no template."
 )
+verbose_option = click.option("--verbose", is_flag=True, help="Print tokens a second, on stderr.")
 
 thinking_option = flags.bundle(
     "options",
@@ -27,10 +28,9 @@ constraint_options = flags.bundle(
     "options",
     flags.one(
         "--schema",
-        "FILE",
+        "FILE|JSON",
         "Answer with JSON that fits this JSON Schema.",
-        type=inputs.FILE,
-        callback=inputs.json_file,
+        callback=inputs.json_or_file,
     ),
     flags.one("--regex", "PATTERN", "Answer with a match."),
     flags.many("--choice choices", "TEXT", "Answer with one of these."),
@@ -62,6 +62,21 @@ def show_stream(chunks: Iterable[pl.Chunk]) -> None:
             terminal.note()
         terminal.show(chunk.text, end="")
     terminal.show()
+
+
+def show_speed(reply: pl.Reply) -> None:
+    """The first token comes with the prompt's last step, so it is no part of the writing."""
+    usage, timings = reply.usage, reply.timings
+    read = speed(usage.prompt_tokens - usage.cached_tokens, timings.prompt)
+    written = speed(max(usage.completion_tokens - 1, 0), timings.generation)
+    terminal.aside(
+        f"Prompt: {usage.prompt_tokens:,} tokens, {usage.cached_tokens:,} cached, {read}. "
+        f"Answer: {usage.completion_tokens:,} tokens, {written}."
+    )
+
+
+def speed(tokens: int, seconds: float) -> str:
+    return f"{tokens / seconds if seconds else 0:,.1f} tokens/s"
 
 
 def warn_if_cut_off(reply: pl.Reply, options: Keywords) -> None:

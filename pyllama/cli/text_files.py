@@ -1,7 +1,6 @@
 """Reads users' text files the same, whatever their line ends, byte-order marks and blank lines."""
 
 import io
-import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,9 @@ from pyllama.errors import InvalidArgumentError
 MAX_CHARACTERS = 2**26
 """Of one line, or of a text that is read whole."""
 
-_BOM = "\ufeff"
+BOM = "\ufeff"
+
+_PIECE = 2**16
 # Bytes that did not decode, and the NULs that show UTF-16 read as UTF-8.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
@@ -27,29 +28,48 @@ class Line(NamedTuple):
     @property
     def text(self) -> str:
         """Raises only now, so that one bad line need not end a file."""
-        return _checked(self.raw, f"line {self.number}", self.encoding)
+        return checked(self.raw, f"line {self.number}", self.encoding)
 
 
 def lines(file: BinaryIO, encoding: str) -> Iterator[Line]:
     """Those that are not blank, without their ends."""
+    return (line for line in numbered(pieces(file, encoding), encoding) if line.raw.strip())
+
+
+def pieces(file: BinaryIO, encoding: str) -> Iterator[str]:
+    """The text in short parts, none of which goes past the end of a line."""
     unchanged = Unchanged(file)
     with _decoding(file, encoding) as reader:
-        for number in itertools.count(1):
-            line = reader.readline(MAX_CHARACTERS + 1)
+        while True:
+            piece = reader.readline(_PIECE)
             unchanged.require()
-            if not line:
+            if not piece:
                 return
-            # Files that were joined have a mark at each seam.
-            raw = _bounded(line, f"line {number}").removesuffix("\n").removeprefix(_BOM)
-            if raw.strip():
-                yield Line(number, raw, encoding)
+            yield piece
+
+
+def numbered(pieces: Iterator[str], encoding: str) -> Iterator[Line]:
+    """Every line, without its end."""
+    for number, piece in enumerate(pieces, 1):
+        parts, size = [piece], len(piece)
+        while not piece.endswith("\n") and size <= MAX_CHARACTERS and (piece := next(pieces, "")):
+            parts.append(piece)
+            size += len(piece)
+        line = _bounded("".join(parts), f"line {number}")
+        # Files that were joined have a mark at each seam.
+        yield Line(number, line.removesuffix("\n").removeprefix(BOM), encoding)
+
+
+def name_of(file: BinaryIO) -> str:
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) and name != "<stdin>" else "the input"
 
 
 def whole(file: BinaryIO, encoding: str, name: str) -> str:
     """Without the line ends that close it."""
     with _decoding(file, encoding) as reader:
         text = _bounded(reader.read(MAX_CHARACTERS + 1), name)
-    return _checked(text.removeprefix(_BOM).rstrip("\n"), name, encoding)
+    return checked(text.removeprefix(BOM).rstrip("\n"), name, encoding)
 
 
 @contextmanager
@@ -73,7 +93,7 @@ def _bounded(text: str, name: str) -> str:
     return text
 
 
-def _checked(text: str, name: str, encoding: str) -> str:
+def checked(text: str, name: str, encoding: str) -> str:
     if _NOT_TEXT.search(text):
         raise InvalidArgumentError(
             f"{name} is not {encoding} text: save it as UTF-8, or name its encoding, "

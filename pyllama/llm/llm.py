@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -35,11 +35,12 @@ from pyllama.llm import prepare
 from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
 from pyllama.llm.conversations.history import History
+from pyllama.llm.items import Defaults, Item, require_many
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.loading import caching, setup
 from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.loading.setup import DefaultAdapters, Draft
-from pyllama.llm.many import run_many
+from pyllama.llm.many import Run
 from pyllama.llm.options import Options
 from pyllama.llm.results import Logprob, Reply, Score, Value
 from pyllama.llm.runner import Runner
@@ -330,6 +331,102 @@ class LLM(Closeable):
         """As `stream_chat`, for `complete`."""
         return self._complete(
             prompt, Options().updated({**options, "schema": schema}, CompleteOptions)
+        )
+
+    @overload
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: Literal[False] = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Reply[Value], None, None]: ...
+    @overload
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Reply[Value] | Exception, None, None]: ...
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> Generator[Any, None, None]:
+        """Yield the reply to each item, in order, as soon as it and those before it are ready.
+
+        `2 * parallel` are under way at a time, and at most `32 * parallel` items are read ahead. Closing
+        or dropping the generator cancels them. At Ctrl-C it yields what was finished, and then raises:
+        without `return_exceptions`, as far as the first reply that was not.
+
+        Args:
+            prompts: Any iterable, even an endless one. An item is what `chat` takes, or a dict of
+                `prompt` or `messages` with options of its own, which win. Its `id` is ignored, and its
+                `template` cannot be a file. If the iterable raises, the earlier replies come first.
+            system: A system message, for each item that has none.
+            complete: True continues each prompt as `complete` does, with no template.
+            return_exceptions: True yields a bad item's error in its place. By default it is raised in
+                its turn, with its index. A reply that is cut short is no failure.
+            **options: As for `chat`, with `schema`. They hold for each.
+
+        Example:
+            ```python
+            items = ["Name a fruit.", {"prompt": "Is ice cold?", "choices": ["yes", "no"]}]
+            for reply in llm.map(items, max_tokens=4):
+                print(reply.text)
+            ```
+        """
+        require_many(prompts, may_be_async=False)
+        return self._mapping(Defaults.of(complete, system, options), return_exceptions).each(
+            prompts
+        )
+
+    @overload
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: Literal[False] = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Reply[Value], None]: ...
+    @overload
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Reply[Value] | Exception, None]: ...
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Any, None]:
+        """As `map`, for `async for`. It takes an async iterable too."""
+        require_many(prompts, may_be_async=True)
+        return self._mapping(Defaults.of(complete, system, options), return_exceptions).aeach(
+            prompts
         )
 
     @overload
@@ -630,7 +727,7 @@ class LLM(Closeable):
         return StatusStream(self._host.worker, self)
 
     def cancel(self) -> None:
-        """End every reply that is running or queued, and the rest of a `chat_many`, as `"cancelled"`.
+        """End as `"cancelled"` every running or queued reply, and the rest of a `map` or `chat_many`.
 
         It does not stop scoring, nor a tool that a conversation is running.
         """
@@ -663,17 +760,20 @@ class LLM(Closeable):
         progress: Progress,
     ) -> list[Any]:
         items = checks.items("prompts", prompts, "a list of prompts")
-        keep_errors = _ERRORS("errors", errors)
-        cancellations = self._cancellations
+        run = self._run(start, keep_errors=_ERRORS("errors", errors))
         with reporting(progress, "Generating") as report:
-            return run_many(
-                items,
-                start,
-                self._host.worker.window,
-                report,
-                keep_errors=keep_errors,
-                is_called_off=lambda: self._cancellations != cancellations,
-            )
+            return run.all(items, report)
+
+    def _mapping(self, defaults: Defaults, return_exceptions: bool) -> Run:
+        start = self._complete if defaults.complete else self._chat
+        keep_errors = checks.boolean("return_exceptions", return_exceptions)
+        return self._run(lambda item: start(*defaults.request(item)), keep_errors=keep_errors)
+
+    def _run(self, start: Callable[[Any], Stream[Any]], *, keep_errors: bool) -> Run:
+        cancellations, size = self._cancellations, self._host.worker.window
+        return Run(
+            start, size, lambda: self._cancellations != cancellations, keep_errors=keep_errors
+        )
 
     def _scores(self, texts: list[list[int]], start: int, options: CacheOptions) -> list[Score]:
         own = Options().updated(options, CacheOptions)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
 
 from pyllama.chat.parsing import ToolCallDelta
 from pyllama.errors import OutputError
@@ -17,6 +17,8 @@ else:
     from typing import TypeVar
 
     Value = TypeVar("Value")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -103,50 +105,88 @@ class Chunk:
     """One for each of `tokens`, or None unless they were asked for."""
 
 
+# `reply.value` raises if there is none, and yet `asdict`, pandas and FastAPI must get None. They ask
+# by the name that the dataclass lists, so that is an equal str which is not the same object.
+_VALUE_AS_DATA = "".join(["val", "ue"])
+
+
+def _listing_value_as_data(cls: type[T]) -> type[T]:
+    fields = vars(cls)["__dataclass_fields__"]
+    fields["value"].name = _VALUE_AS_DATA
+    cls.__dataclass_fields__ = {each.name: each for each in fields.values()}  # type: ignore[attr-defined]
+    return cls
+
+
+@_listing_value_as_data
 @dataclass(frozen=True)
 class Reply(Generic[Value]):
-    """A whole answer. `str(reply)` is its text."""
+    """A whole answer. `str(reply)` is its text.
+
+    It is a dataclass, so FastAPI, pandas and `dataclasses.asdict` take it as it is. To make one for a
+    test, give its fields by name. Only `text` is needed.
+
+    Example:
+        ```python
+        assert pl.Reply(text="7", value=7).to_dict()["value"] == 7
+        ```
+    """
 
     text: str
     """Without reasoning, calls, control tokens or a stop string."""
-    finish_reason: Reason
+    finish_reason: Reason = "stop"
     """`"stop"`, `"tool_calls"`, `"cancelled"`, or `"length"` at `max_tokens` or `n_ctx`."""
-    reasoning: str = field(repr=False)
+    reasoning: str = field(default="", repr=False)
     """What the model thought before it answered, or an empty str."""
-    tool_calls: list[ToolCall]
+    tool_calls: list[ToolCall] = field(default_factory=list)
     """The calls that it made."""
-    tokens: list[int] = field(repr=False)
+    tokens: list[int] = field(default_factory=list, repr=False)
     """All that were generated, the end token aside."""
-    usage: Usage = field(repr=False)
+    usage: Usage = field(default=Usage(0, 0, 0, 0, 0), repr=False)
     """The counts of tokens."""
-    timings: Timings = field(repr=False)
+    timings: Timings = field(default=Timings(0.0, 0.0, 0.0), repr=False)
     """Where the time went."""
-    logprobs: list[Logprob] | None = field(repr=False)
+    logprobs: list[Logprob] | None = field(default=None, repr=False)
     """One for each of `tokens`, or None unless they were asked for."""
-    end_logprob: Logprob | None = field(repr=False)
+    end_logprob: Logprob | None = field(default=None, repr=False)
     """That of the end token, if one ended the reply."""
-    stop: str | None = field(repr=False)
+    stop: str | None = field(default=None, repr=False)
     """The stop string that ended it, if one did."""
-    confidence: dict[str, float] | None = field(repr=False)
+    confidence: dict[str, float] | None = field(default=None, repr=False)
     """With `confidence=True`, for each leaf of a whole answer, by its JSON Pointer such as `"/age"`.
 
     It is the probability that the model gave that value among those allowed, before any sampling
     option. An answer that is no object or list has the one key `""`.
     """
-    _value: Value = field(repr=False)
-    _problem: str | None = field(repr=False)
+    value: Value = field(default_factory=lambda: cast(Value, None), repr=False, compare=False)
+    """The validated object under `schema=`, the text under another constraint, or None.
 
-    @property
-    def value(self) -> Value:
-        """The validated object under `schema=`, the text under another constraint, or None.
+    Reading it raises `OutputError` if there is an `error`. As data, it is then None.
+    """
+    error: str | None = field(default=None, repr=False)
+    """Why there is no `value`: the answer was cut short, fails validation, or calls a tool.
 
-        Raises:
-            OutputError: `max_tokens`, a stop string or `cancel` cut it short, it fails validation, or
-                it calls a tool. `text` still has what was written.
-        """
-        if self._problem is not None:
-            raise OutputError(f"the reply has no value: {self._problem}")
-        return self._value
+    `text` still has what was written.
+    """
+
+    def __post_init__(self) -> None:
+        if self.error is not None:
+            object.__delattr__(self, "value")
+
+    if not TYPE_CHECKING:  # or any name would pass
+
+        def __getattr__(self, name):
+            if name is _VALUE_AS_DATA:
+                return None
+            if name == "value":
+                raise OutputError(f"the reply has no value: {self.error}")
+            return object.__getattribute__(self, name)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give its fields as what JSON can hold, even where `value` is a model or has dates."""
+        import pydantic  # slow to import
+
+        data: dict[str, Any] = pydantic.TypeAdapter(Any).dump_python(asdict(self), mode="json")
+        return data
 
     @property
     def message(self) -> dict[str, Any]:

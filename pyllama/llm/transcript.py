@@ -150,8 +150,8 @@ class Transcript:
             confidence=answer.confidence(is_json=self.reader.is_json)
             if answer and answer.is_weighed
             else None,
-            _value=value,
-            _problem=problem,
+            value=value,
+            error=problem,
         )
 
     def _value(self, parts: Parts, ending: str) -> tuple[Any, str | None]:

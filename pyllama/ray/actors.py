@@ -48,7 +48,7 @@ class Completing(_Actor):
         self._llm.complete("a", **{**self._options, **_TRIAL})
 
     def _results(self, inputs: list[Any]) -> Sequence[object]:
-        return self._llm.complete_many(inputs, errors="return", **self._options)
+        return list(self._llm.map(inputs, complete=True, return_exceptions=True, **self._options))
 
 
 class Chatting(_Actor):
@@ -70,7 +70,8 @@ class Chatting(_Actor):
         self._llm.chat(self._messages(trial), **{**self._options, **_TRIAL})
 
     def _results(self, inputs: list[Any]) -> Sequence[object]:
-        return self._llm.chat_many(map(self._messages, inputs), errors="return", **self._options)
+        said = map(self._messages, inputs)
+        return list(self._llm.map(said, return_exceptions=True, **self._options))
 
     def _messages(self, said: Any) -> Any:
         if self._system is None or not isinstance(said, str | list) or said == []:

@@ -1,50 +1,80 @@
 """Keeps a bounded number of requests under way, so that other callers get their turn too."""
 
+import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from functools import partial
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pyllama.runtime.channel import Channel
 
 T = TypeVar("T")
 
 
-def in_order(
-    starts: Iterable[tuple[Channel | None, T]],
-    window: int,
-    *,
-    ahead: float = math.inf,
-    on_end: Callable[[T], object] = lambda item: None,
-) -> Generator[T, None, None]:
-    """Yield each item once its channel, if it has one, has ended. Closing cancels the rest.
+class Window(Generic[T]):
+    """Items in the order of their requests. At most `size` are unfinished, and `ahead` are held."""
 
-    Taking from `starts` starts a request. At most `window` are unfinished, and `ahead` not yet yielded.
-    """
-    started: deque[tuple[int, Channel | None, T]] = deque()
-    running: set[int] = set()
-    ended: SimpleQueue[tuple[int, T]] = SimpleQueue()
-    upcoming = enumerate(starts)
-    try:
-        while True:
-            has_room = len(running) < window and len(started) < ahead and ended.empty()
-            if has_room and (new := next(upcoming, None)):
-                index, (channel, item) = new
-                started.append((index, channel, item))
-                running.add(index)
-                announce = partial(ended.put, (index, item))
-                channel.watch(announce) if channel else announce()
-                continue
-            if not started:
-                return
-            index, item = ended.get()
-            running.remove(index)
-            on_end(item)
-            while started and started[0][0] not in running:
-                yield started.popleft()[2]
-    finally:
-        for _, channel, _ in started:
+    def __init__(
+        self, size: int, ahead: float = math.inf, wake: Callable[[], object] = lambda: None
+    ) -> None:
+        """`wake` is called, in any thread, when a request has ended."""
+        self._size, self._ahead, self._wake = size, ahead, wake
+        self._held: deque[tuple[int, T]] = deque()
+        self._running: dict[int, Channel | None] = {}
+        self._ended: SimpleQueue[tuple[int, T]] = SimpleQueue()
+        self._numbers = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._running) < self._size and len(self._held) < self._ahead
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether `next_ended` would return at once."""
+        return not self._ended.empty()
+
+    def add(self, channel: Channel | None, item: T) -> None:
+        """An item with no channel has ended already."""
+        entry, ended, wake = (next(self._numbers), item), self._ended, self._wake
+
+        def announce() -> None:
+            ended.put(entry)
+            wake()
+
+        self._running[entry[0]] = channel
+        self._held.append(entry)
+        channel.watch(announce) if channel else announce()
+
+    def next_ended(self) -> T:
+        number, item = self._ended.get()
+        del self._running[number]
+        return item
+
+    def ready(self) -> Iterator[T]:
+        """Let go of those that `next_ended` has given, as far as the first that it has not."""
+        while self._held and self._held[0][0] not in self._running:
+            yield self._held.popleft()[1]
+
+    def close(self) -> None:
+        for channel in self._running.values():
             if channel:
                 channel.cancel()
+
+
+def in_order(starts: Iterable[tuple[Channel, T]], size: int) -> Generator[T, None, None]:
+    """Yield each item once its channel has ended. Taking from `starts` starts a request."""
+    upcoming = iter(starts)
+    with closing(Window[T](size)) as window:
+        while True:
+            if window.has_room and not window.has_ended and (new := next(upcoming, None)):
+                window.add(*new)
+            elif window:
+                window.next_ended()
+                yield from window.ready()
+            else:
+                return

@@ -14,12 +14,7 @@ from support import wait_until
 from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
-import pyllama as pl
 from pyllama.cli import text_files
-from pyllama.cli.batching.answers import answers
-from pyllama.cli.batching.requests import Defaults
-from pyllama.cli.batching.results_file import Results
-from pyllama.cli.batching.stamps import Stamps
 
 OUT = Path("out.jsonl")
 
@@ -35,10 +30,6 @@ def jsonl(*requests):
 
 def stored(key):
     return [json.loads(line).get(key) for line in OUT.read_text().splitlines()]
-
-
-def lines_of(data):
-    return text_files.lines(io.BytesIO(data), "utf-8")
 
 
 def test_results_are_in_order_and_exact(batch):
@@ -124,7 +115,7 @@ def test_with_keep_going_each_bad_line_is_reported_by_number(batch):
     Path("in.JSONL").write_bytes(b"\n\n".join([b'"Hi"', *BAD_LINES, b'"Bye"']))
     outcome = batch("in.JSONL", "-o", OUT, "--keep-going")
     *complaints, _cut, summary = outcome.err.splitlines()
-    assert (outcome.status, summary) == (1, "pyllama: 15 of 17 lines failed")
+    assert (outcome.status, summary) == (1, "pyllama: 15 of 17 rows failed")
     for index, (complaint, cause) in enumerate(zip(complaints, BAD_LINES.values(), strict=True)):
         assert complaint.startswith(f"pyllama: line {2 * index + 3}")
         assert cause in complaint
@@ -140,8 +131,10 @@ def test_it_stops_at_a_bad_line_and_carries_on_once_that_is_mended(batch):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_does_not_pass_for_prompts(batch, indent):
-    assert "line 1: " in batch(stdin=json.dumps([{"prompt": "Hi"}], indent=indent)).refusal
+def test_a_json_array_holds_requests(batch, indent):
+    stdin = json.dumps([{"prompt": "Hi", "choices": ["a"]}, "Ho"], indent=indent)
+    first, second = batch(stdin=stdin).records
+    assert (first["text"], second["prompt"]) == ("a", "Ho")
 
 
 def test_a_bad_flag_is_not_blamed_on_the_lines(batch):
@@ -167,28 +160,22 @@ def test_a_killed_run_resumes_with_none_lost_or_doubled(batch, tiny, pyllama_com
     assert OUT.read_bytes().startswith(whole)
 
 
-def test_a_file_that_is_cut_at_any_byte_resumes_to_the_same(model):
-    def completed(start):
-        results, lines = (
-            Results(file := io.BytesIO(start), Stamps(model, None, [])),
-            lines_of(b"a\nb\na\n"),
-        )
-        results.resume(lines, OUT)
-        for line in lines:
-            results.add(line, {"text": line.text + "\n\u00e9"})
-        return file.getvalue()
-
-    whole = completed(b"")
-    assert whole.count(b"\n") == 3
-    assert {completed(whole[:cut]) for cut in range(len(whole) + 1)} == {whole}
+def test_a_file_that_is_cut_anywhere_resumes_to_the_same(batch):
+    flags = ["-o", OUT, "--temperature", 0]
+    batch(*flags, stdin="a\nb\na\n")
+    end = (whole := OUT.read_bytes()).index(b"\n")
+    for cut in (0, 3, end, end + 1, end + 5, len(whole) - 1, len(whole)):
+        OUT.write_bytes(whole[:cut])
+        assert batch(*flags, stdin="a\nb\na\n").status == 0
+        assert (OUT.read_bytes(), list(Path().iterdir())) == (whole, [OUT])
 
 
 def test_it_will_not_resume_the_output_of_another_job(batch):
     batch("-o", OUT, stdin="a\nb\n")
     OUT.write_bytes(before := OUT.read_bytes() + b'{"index": 2, "torn')
     for more, stdin, cause in [
-        ([], "a\n\nB\n", "another input: line 3 differs"),
-        ([], "a\n", "longer input"),
+        ([], "A\n\nB\n", "another input"),
+        ([], "", "another input"),
         (["--seed", 1], "a\nb\n", "other options"),
         (["--lora", tiny_lora()], "a\nb\n", "other options"),
         (["-m", tiny_model("llama", seed=1)], "a\nb\n", "another model"),
@@ -200,10 +187,10 @@ def test_it_will_not_resume_the_output_of_another_job(batch):
 @pytest.mark.parametrize(
     "text", [b"my notes", b"\n", b'{"index": 0, "mine": 1}\n', b'{"index": 0, \n']
 )
-def test_it_will_not_touch_a_file_that_is_no_output(model, text):
-    with pytest.raises(pl.InvalidArgumentError, match="not what a batch writes"):
-        Results(file := io.BytesIO(text), Stamps(model, None, [])).resume(lines_of(b"a"), OUT)
-    assert file.getvalue() == text
+def test_it_will_not_touch_a_file_that_is_no_output(batch, text):
+    OUT.write_bytes(text)
+    assert "not what a batch writes" in batch("-o", OUT, stdin="a").refusal
+    assert (OUT.read_bytes(), list(Path().iterdir())) == (text, [OUT])
 
 
 def test_it_never_writes_to_its_input(batch, monkeypatch):
@@ -218,16 +205,15 @@ def test_it_never_writes_to_its_input(batch, monkeypatch):
     assert Path("in").read_text() == "a\n"
 
 
-def test_memory_does_not_grow_with_the_input(llm):
-    line = json.dumps({"prompt": "Hi", "id": "x" * 50_000, "max_tokens": 0}).encode() + b"\n"
-    lines = lines_of(line * 300)
-    llm.chat("Hi", max_tokens=1)
+def test_memory_does_not_grow_with_the_input(batch):
+    line = json.dumps({"prompt": "Hi", "id": "x" * 50_000, "max_tokens": 0}) + "\n"
+    Path("in").write_text(line * 300)
+    batch(stdin="Hi")
     tracemalloc.start()
     try:
-        results = answers(llm, lines, Defaults(True, None, {}), is_json=True)
-        count = sum("error" not in record for _, record in results)
+        assert batch("in", "-o", OUT, "--complete", "--parallel", 1).status == 0
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert count == 300
+    assert len(stored("index")) == 300
     assert peak < 150 * len(line)

@@ -13,7 +13,7 @@ from tiny_lora import tiny_lora
 from tiny_models import CHATML, tiny_model
 
 import pyllama as pl
-from pyllama.cli.batching.results_file import Results
+from pyllama.cli.batching.results_file import ResultsFile
 from pyllama.cli.chat_session import Session
 
 OUT = Path("out.jsonl")
@@ -63,21 +63,21 @@ def test_it_will_not_resume_once_a_file_that_shapes_the_answers_is_edited(batch,
     ],
 )
 def test_it_notices_meddling(batch, monkeypatch, meddle, cause):
-    add = Results.add
-    monkeypatch.setattr(Results, "add", lambda *given: (add(*given), meddle()))
+    add = ResultsFile.add
+    monkeypatch.setattr(ResultsFile, "add", lambda *given: (add(*given), meddle()))
     Path("in").write_text("a\nb\nc\n")
     assert cause in batch("in").refusal
 
 
 def test_a_second_writer_is_refused_under_any_name(batch, tiny, cli, monkeypatch):
-    add, refusals = Results.add, []
+    add, refusals = ResultsFile.add, []
 
     def add_and_try_another(*given):
         add(*given)
         os.link(OUT, "hard")
         refusals.append(cli("batch", *tiny, "-o", "hard", stdin="a").refusal)
 
-    monkeypatch.setattr(Results, "add", add_and_try_another)
+    monkeypatch.setattr(ResultsFile, "add", add_and_try_another)
     assert batch(stdin="a").status == 0
     assert refusals == ["pyllama: another batch is writing hard\n"]
 
@@ -99,6 +99,9 @@ def test_an_output_of_the_first_release_resumes(batch):
     assert batch(*flags, stdin="One\nŁódź\nThree").status == 0
     assert stored("prompt") == ["One", "Łódź", "Three"]
     assert OUT.read_text().startswith(before)
+    OUT.write_text(before)
+    assert batch(*flags, "-n", 3, stdin="One\nŁódź").status == 0
+    assert [usage["completion_tokens"] for usage in stored("usage")] == [3, 3]
 
 
 def test_a_row_names_no_file(batch):
@@ -109,16 +112,15 @@ def test_a_row_names_no_file(batch):
 
 
 def test_a_file_is_not_taken_for_what_it_is_not(cli, batch):
-    Path("t.CSV").write_text('text\n"one\ncell"\n')
+    Path("t.XLSX").touch()
     Path("texts").write_text(json.dumps(["tide", "gate"], indent=1))
     Path("sentences.txt").write_text("tide\n")
     embed = ["embed", "-m", bert_file(), "--json"]
-    assert "t.CSV is a table" in batch("t.CSV").refusal
-    assert "t.CSV is a table" in cli(*embed, "-i", "t.CSV").refusal
+    assert "t.XLSX is a workbook" in batch("t.XLSX").refusal
     assert "is a table" in batch(stdin='id,text\n1,"a\nb"').refusal
     assert len(cli(*embed, stdin="Tide, gate\n1,000 gulls").records) == 2
     assert "pass -i ./texts" in cli(*embed, "./texts").refusal
-    assert "texts is JSON" in cli(*embed, "-i", "texts").refusal
+    assert [each["text"] for each in cli(*embed, "-i", "texts").records] == ["tide", "gate"]
     assert "pass -i sentences.txt" in cli(*embed, "sentences.txt").refusal
     assert len(cli(*embed, "-i", "texts", "--format", "text").records) == 4
 

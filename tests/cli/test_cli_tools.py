@@ -10,7 +10,7 @@ from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
-from pyllama.cli.subcommands import encoders
+from pyllama.cli.encoding import work
 from pyllama.core.context.context import Context
 from pyllama.llm import bench as benchmarks
 
@@ -20,7 +20,7 @@ PIPED = "\ufeff" + "\r\n\r\n".join(TEXTS)
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch):
-    monkeypatch.setattr(encoders, "_GROUP", 2)
+    monkeypatch.setattr(work, "_GROUP", 2)
 
 
 def test_embed(cli):

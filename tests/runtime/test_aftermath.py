@@ -146,6 +146,8 @@ FAILURES = {
     "a stream": lambda llm: iterate(llm.stream_chat("Hi", sampler=fail)),
     "many": lambda llm: llm.chat_many(["Hi"], sampler=fail),
     "many, returned": lambda llm: fail(llm.chat_many(["Hi"], sampler=fail, errors="return")),
+    "map": lambda llm: list(llm.map(["Hi", "Ho", 7], sampler=fail)),
+    "amap": lambda llm: read(llm.amap(["Hi", "Ho", 7] * 9, sampler=fail)),
     "a turn": lambda llm: llm.conversation().send("Hi", sampler=fail),
     "an iterated turn": lambda llm: iterate(llm.conversation().stream("Hi", sampler=fail)),
     "a turn's tools": lambda llm: list(llm.conversation().stream("Hi", tools=[7])),

@@ -1,69 +1,84 @@
-"""Turns lines into results, in order, with a bounded number under way."""
+"""Turns rows into results, in order, through `LLM.map`."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
-from pyllama.cli.batching import requests
-from pyllama.cli.batching.requests import Defaults
+from pyllama.cli.batching.requests import Requests
+from pyllama.cli.batching.stamps import Stamps
+from pyllama.cli.options import Keywords
+from pyllama.cli.outputs.store import Result
+from pyllama.cli.outputs.work import Answered, Work
 from pyllama.cli.reply_json import reply_json
-from pyllama.cli.text_files import Line
+from pyllama.cli.tables.rows import Row
 from pyllama.errors import ContextFullError, InvalidArgumentError, OutputError, UnsupportedError
 from pyllama.llm.llm import LLM
-from pyllama.llm.stream import Stream, channel_of
-from pyllama.runtime.channel import Channel
-from pyllama.runtime.submitting import in_order
+from pyllama.llm.options import CONSTRAINTS
+from pyllama.llm.results import Reply
 
-# For each slot. A long reply holds back the results after it, and must not leave slots idle.
-_READ_AHEAD = 8
-
-
-@dataclass
-class _Pending:
-    line: Line
-    record: dict[str, Any] = field(default_factory=dict)
-    stream: Stream[Any] | None = None
-
-    def finish(self) -> tuple[Line, dict[str, Any]]:
-        if self.stream is not None:
-            with self.blaming_the_line():
-                self.record |= reply_json(reply := self.stream.result())
-                _ = reply.value  # which raises if a constraint was not met
-        return self.line, self.record
-
-    @contextmanager
-    def blaming_the_line(self) -> Iterator[None]:
-        """Other errors are the machine's, and must not be stored as this line's result."""
-        try:
-            yield
-        except (InvalidArgumentError, ContextFullError, OutputError, UnsupportedError) as error:
-            place, problem = f"line {self.line.number}", str(error)
-            self.record["error"] = problem if problem.startswith(place) else f"{place}: {problem}"
+# Other errors are the machine's, and must not be stored as a row's result.
+_A_ROWS_FAULT = (InvalidArgumentError, ContextFullError, OutputError, UnsupportedError)
 
 
-def answers(
-    llm: LLM, lines: Iterable[Line], defaults: Defaults, *, is_json: bool
-) -> Iterator[tuple[Line, dict[str, Any]]]:
-    """Each line with its result. That of a bad line, or of an answer with no value, has an `error`."""
-    unreadable = []
+class Answering(Work):
+    def __init__(self, llm: LLM, requests: Requests, keywords: Keywords, stamps: Stamps) -> None:
+        """`keywords` are those of `LLM.map`."""
+        self._llm, self._requests, self._keywords = llm, requests, keywords
+        self._stamps = stamps
+        self.tokens = 0
+        """How many this run has generated."""
 
-    def started() -> Iterator[tuple[Channel | None, _Pending]]:
-        try:
-            for line in lines:
-                with (pending := _Pending(line)).blaming_the_line():
-                    fields = requests.parse(line.text, is_json=is_json)
-                    if "id" in fields:
-                        pending.record["id"] = fields["id"]
-                    if isinstance(fields.get("prompt"), str):
-                        pending.record["prompt"] = fields["prompt"]
-                    pending.stream = requests.start(llm, fields, defaults)
-                yield channel_of(pending.stream) if pending.stream else None, pending
-        except InvalidArgumentError as error:
-            # The rest cannot be read, but what came before counts.
-            unreadable.append(error)
+    @property
+    def settings(self) -> str:
+        return self._stamps.settings
 
-    ahead = _READ_AHEAD * llm.parallel
-    yield from (pending.finish() for pending in in_order(started(), ahead, ahead=ahead))
-    if unreadable:
-        raise unreadable.pop()
+    def has_settings(self, settings: str) -> bool:
+        return self._stamps.has_settings(settings)
+
+    def asked(self, row: Row) -> str:
+        return self._requests.asked(row)
+
+    def still_holds(self, row: Row, result: Result) -> bool:
+        if not is_cut(result):
+            return True
+        own = {name: value for name, value in self._requests.item(row).items() if value is not None}
+        options, usage = self._keywords | own, result["usage"]
+        if any(name in options for name in CONSTRAINTS):  # version 0.1 gave those no error
+            return False
+        room = self._llm.n_ctx - usage["prompt_tokens"]
+        return bool(usage["completion_tokens"] >= min(options.get("max_tokens", room), room))
+
+    def answers(self, rows: Iterable[Row]) -> Iterator[list[Answered]]:
+        waiting: deque[tuple[Row, Exception | None]] = deque()
+
+        def items() -> Iterator[Any]:
+            for row in rows:
+                try:
+                    item, problem = self._requests.item(row), None
+                except InvalidArgumentError as error:
+                    item, problem = {}, error  # which is refused, and so keeps the row's place
+                waiting.append((row, problem))
+                yield item
+
+        for outcome in self._llm.map(items(), return_exceptions=True, **self._keywords):
+            row, problem = waiting.popleft()
+            yield [(row, self._result(row, problem or outcome))]
+
+    def _result(self, row: Row, outcome: Reply[Any] | Exception) -> Result:
+        if isinstance(outcome, _A_ROWS_FAULT):
+            result = {"error": row.blamed(self._requests.explained(outcome))}
+            return result | ({"finish_reason": "cancelled"} if type(outcome) is OutputError else {})
+        if isinstance(outcome, Exception):
+            raise outcome
+        self.tokens += outcome.usage.completion_tokens
+        problem = outcome.error and row.blamed(f"the reply has no value: {outcome.error}")
+        return reply_json(outcome) | ({"error": problem} if problem else {})
+
+
+def is_cut(result: Result) -> bool:
+    return result.get("finish_reason") == "length"
+
+
+def is_bad_row(result: Result) -> bool:
+    """With a finish reason, the row is sound and only its answer is not."""
+    return "error" in result and "finish_reason" not in result

@@ -1,94 +1,80 @@
-"""What a line of a batch asks for."""
+"""What a row of a batch asks for."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from pyllama._base import checks
-from pyllama.chat.messages import Json
-from pyllama.chat.schemas.schema import schema_of
-from pyllama.chat.templates import require_no_file
+from pyllama.cli.tables import choosing
+from pyllama.cli.tables.choosing import Wording
+from pyllama.cli.tables.rows import LONE, Cells, Row, Table, as_json, named
 from pyllama.errors import InvalidArgumentError
-from pyllama.llm.llm import LLM
-from pyllama.llm.options import CONSTRAINTS, Options
-from pyllama.llm.stream import Stream
+
+USUAL_COLUMNS = ("prompt", "messages")
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What holds for every line. A line's own options win."""
+class Requests:
+    """A row of JSON is a request with its options, unless a flag picks its text as from any table."""
 
-    complete: bool
-    system: str | None
-    options: Mapping[str, object]
+    def __init__(self, table: Table, column: str | None, wording: Wording | None) -> None:
+        usual = [found for name in USUAL_COLUMNS if (found := named(name, table.columns))]
+        is_lone = len(table.columns) == 1 and table.columns[0] not in (*USUAL_COLUMNS, "id")
+        self._is_picked = bool(wording or column)
+        self._has_options = table.is_json and not self._is_picked
+        self._lone = table.columns[0] if is_lone else None
+        self._text: Callable[[Row], str] | None = None
+        self._column = LONE
+        if wording:
+            table.require(wording.columns)
+            self._text = wording.filled
+        elif not self._has_options:
+            self._column = column or (usual[0] if usual else choosing.only_column(table))
+            table.require([self._column])
 
-    @property
-    def has_constraint(self) -> bool:
-        return any(name in self.options for name in CONSTRAINTS)
+    def item(self, row: Row) -> dict[str, Any]:
+        """As `LLM.map` takes it."""
+        row.require_sound()
+        if self._text:
+            return {"prompt": self._text(row)}
+        if not self._has_options:
+            return self._of_column(row, self._column)
+        if row.is_lone:
+            return {"prompt": row.cells[LONE]}
+        if self._lone and list(row.cells) == [self._lone]:
+            return self._of_column(row, self._lone)
+        if not isinstance(row.cells.get("id"), str | int | None):
+            raise checks.invalid("id", "a string or an integer", row.cells["id"])
+        return dict(row.cells)
 
-    def check(self) -> None:
-        """Now, or every line would take the blame."""
-        if (schema := Options().updated(self.options).form.schema) is not None:
-            schema_of("schema", schema)
+    def asked(self, row: Row) -> str:
+        """Only what the model sees, so that a change to another column costs nothing."""
+        if row.spelling and not self._is_picked:
+            return row.spelling
+        try:
+            return json.dumps(self.item(row), default=as_json)
+        except InvalidArgumentError:
+            return ""
 
+    def passed_on(self, row: Row) -> Cells:
+        if row.is_lone and not self._is_picked:
+            return {"prompt": row.cells[LONE]}
+        if not self._has_options or list(row.cells) == [self._lone]:
+            return row.cells
+        kinds: dict[str, Any] = {"id": str | int | None, "prompt": str}
+        present = ((name, kind) for name, kind in kinds.items() if name in row.cells)
+        return {
+            name: row.cells[name] for name, kind in present if isinstance(row.cells[name], kind)
+        }
 
-def parse(text: str, *, is_json: bool) -> dict[str, Any]:
-    if not is_json:
+    def explained(self, error: Exception) -> str:
+        is_stray = str(error).startswith(("unknown option", "it needs one of"))
+        hint = ". With --column or --prompt, other fields pass through"
+        return str(error).removesuffix(".") + hint if is_stray else str(error)
+
+    def _of_column(self, row: Row, column: str) -> dict[str, Any]:
+        said = row.cells.get(column)
+        if isinstance(said, list) and said and all(isinstance(each, dict) for each in said):
+            return {"messages": said}
+        if not (text := row.text(column)).strip():
+            raise InvalidArgumentError(f"its {column!r} is empty")
         return {"prompt": text}
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InvalidArgumentError(
-            f"not valid JSON at column {error.colno}: {error.msg}. "
-            "JSON Lines has one whole object on each line"
-        ) from None
-    except (ValueError, RecursionError):
-        raise InvalidArgumentError("its JSON is nested too deep, or has a huge number") from None
-    if isinstance(value, str):
-        return {"prompt": value}
-    fields: dict[str, Any] = checks.instance("each line", value, dict, "an object or a string")
-    if not isinstance(fields.get("id"), str | int | None):
-        raise checks.invalid("id", "a string or an integer", fields["id"])
-    return fields
-
-
-def start(llm: LLM, fields: Mapping[str, Any], defaults: Defaults) -> Stream[Any]:
-    given = [name for name, value in fields.items() if value is not None]
-    own = {name: _whole(fields[name]) for name in given if name != "id"}
-    prompt, messages = own.pop("prompt", None), own.pop("messages", None)
-    if (prompt is None) == (messages is None):
-        raise InvalidArgumentError(
-            f"it needs one of 'prompt' and 'messages', and has {', '.join(given) or 'nothing'}"
-        )
-    if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always strings
-        own["logit_bias"] = {_token(key): bias for key, bias in biases.items()}
-    require_no_file(own)
-    try:
-        options: Json = dict(Options().updated(defaults.options).updated(own).keywords)
-        if defaults.complete:
-            if prompt is None:
-                raise InvalidArgumentError("a completion needs 'prompt', not 'messages'")
-            return llm.stream_complete(prompt, **options)
-        return llm.stream_chat(_messages(prompt, messages, defaults.system), **options)
-    except TypeError as error:  # an unknown field
-        raise InvalidArgumentError(str(error)) from None
-
-
-def _whole(value: Any) -> Any:
-    """A table's column of counts is exported as floats if it has a gap."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _token(key: str) -> int | str:
-    return int(key) if key.isdecimal() and len(key) < 10 else key
-
-
-def _messages(prompt: Any, given: Any, system: str | None) -> list[Any]:
-    if given is None:
-        given = [{"role": "user", "content": checks.text("prompt", prompt)}]
-    messages = checks.items("messages", given, "a list of messages")
-    roles = [message.get("role") for message in messages if isinstance(message, dict)]
-    if system is None or not messages or roles[:1] in (["system"], ["developer"]):
-        return messages
-    return [{"role": "system", "content": system}, *messages]

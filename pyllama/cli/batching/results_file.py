@@ -1,150 +1,135 @@
-"""The output of a batch: JSON Lines, which is also the record of how far the batch has come.
+"""A batch's JSON Lines, which grow as it runs and are also the record of how far it has come.
 
-Each result carries a digest of its line and of the settings, so a run can tell whether it is the
-one that began the file, even if its input is a pipe.
+Each result carries a digest of its row and of the settings, so the file resumes by itself.
 """
 
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
-import filelock
-
-from pyllama._base import atomic
-from pyllama.cli.batching.stamps import Stamps
-from pyllama.cli.text_files import MAX_CHARACTERS, Line
+from pyllama.cli import terminal
+from pyllama.cli.outputs.output import Output
+from pyllama.cli.outputs.store import Result
+from pyllama.cli.outputs.work import ELSEWHERE, Answered, Resumed, Work, digest, require_settings
+from pyllama.cli.tables.rows import Cells, Row, as_json, joined
+from pyllama.cli.text_files import MAX_CHARACTERS
 from pyllama.errors import InvalidArgumentError
 
-Answered = tuple[Line, Mapping[str, Any]]
-
+_RESULT = ("text", "finish_reason", "value", "reasoning", "tool_calls", "logprobs", "usage")
+_RESERVED = ("index", *_RESULT, "error", "digest")
+_DIGEST_SIZE = 12
 _MAX_RESULT_BYTES = 16 * MAX_CHARACTERS
-_ELSEWHERE = "Name another output, or delete this one"
 
 
-class Results:
-    """Numbers the results, and writes each as soon as it is known."""
+def spelled(work: Work, index: int, row: Row, cells: Cells, result: Result) -> bytes:
+    stamp = result.get("digest") or f"{digest(work.asked(row), _DIGEST_SIZE)}-{work.settings}"
+    record = {"index": index, **joined(cells, result, _RESERVED), "digest": stamp}
+    return json.dumps(record, default=as_json).encode() + b"\n"
 
-    def __init__(self, file: BinaryIO, stamps: Stamps, *, needs_values: bool = False) -> None:
-        self.count = 0
-        self.failures = 0
-        self.cut = 0
-        self.file = file
-        self._size = 0
-        self._stamps = stamps
-        self._needs_values = needs_values
 
-    def add(self, line: Line, record: Mapping[str, Any]) -> None:
-        self._size += self.file.write(self._spelled(self.count, line, record))
-        self.file.flush()
-        self.count += 1
+def is_one(file: BinaryIO) -> bool:
+    """Version 0.1 wrote JSON Lines under any name."""
+    file.seek(0)
+    return file.read(len(_opening(0))) == _opening(0)
 
-    def require_in_place(self, path: Path) -> None:
-        """Results that go to a deleted file are lost, and those in an emptied one are misplaced."""
-        status = os.fstat(self.file.fileno())
-        is_same = path.exists() and os.path.samestat(path.stat(), status)
-        if not is_same or status.st_size != self._size:
-            raise InvalidArgumentError(f"{path} was deleted or changed while it was being written")
 
-    def resume(self, lines: Iterator[Line], path: Path) -> dict[int, Line]:
-        """Take from `lines` those that the file has results for, and give the ones that failed.
+class ResultsFile:
+    """Lines that are there already stay, and new ones follow. If one differs, a copy is begun."""
 
-        Those may have been mended since. A refusal leaves the file as it was.
-        """
-        failed = {}
-        self.file.seek(end := 0)
-        while stored := self._next_stored(path):
-            record = self._parse(stored, path)
-            if (line := next(lines, None)) is None:
-                raise InvalidArgumentError(f"{path} is from another, longer input. {_ELSEWHERE}")
-            if "error" not in record and not self._stamps.has_line(record["digest"], line):
-                raise InvalidArgumentError(
-                    f"{path} is from another input: line {line.number} differs. {_ELSEWHERE}"
-                )
-            if not self._stamps.has_settings(record["digest"]):
-                raise InvalidArgumentError(
-                    f"{path} was begun with another model or other options. {_ELSEWHERE}"
-                )
-            if "error" in record or (self._needs_values and _is_cut(record)):
-                failed[self.count] = line
-            else:
-                self.cut += _is_cut(record)
-            self.count += 1
+    def __init__(self, output: Output, work: Work, rows: Iterable[Row]) -> None:
+        """A refusal leaves the file as it was."""
+        self._output, self._file = output, output.file
+        self._whole = self._take_stock(work)
+        self._resumed = Resumed(output.store, work, rows, output.path, _DIGEST_SIZE)
+        self._same = 0
+        self._copy: BinaryIO | None = None
+        self._owned = ExitStack()
+
+    def results(self) -> Iterator[Answered]:
+        return iter(self._resumed)
+
+    @contextmanager
+    def writing(self) -> Iterator[Callable[[bytes], None]]:
+        """If a copy is left unfinished, the file is as it was and the store has what is new."""
+        store, unclaimed = self._output.store, self._resumed.unclaimed
+        self._output.size = self._file.truncate(self._whole)
+        self._file.seek(0)
+        store.is_needed |= bool(unclaimed)
+        with self._owned:
+            yield self.add
+            if self._same < self._whole:
+                self._begin_copy()
+            self._output.require_in_place()
+        store.is_needed = bool(unclaimed)
+        if unclaimed:
+            terminal.note(f"{store.path.name} keeps {unclaimed:,} results of rows that have gone.")
+
+    def add(self, line: bytes) -> None:
+        if self._same < self._whole and not self._copy and self._file.read(len(line)) == line:
+            self._same += len(line)
+            return
+        self._output.require_in_place()
+        if self._same < self._whole:
+            self._begin_copy().write(line)
+        else:
+            self._output.size += self._file.write(line)
+            self._file.flush()
+
+    def _begin_copy(self) -> BinaryIO:
+        if self._copy is None:
+            self._copy = self._owned.enter_context(self._output.replacing())
+            self._file.seek(0)
+            while left := self._same - self._copy.tell():
+                if not self._copy.write(self._file.read(min(left, 2**20))):
+                    self._output.require_in_place()
+        return self._copy
+
+    def _take_stock(self, work: Work) -> int:
+        """Put its results into the store, and give the size of its whole lines."""
+        store = self._output.store
+        self._file.seek(end := 0)
+        while stored := self._next_stored():
+            record = self._parse(stored)
+            row, _, settings = record["digest"].partition("-")
+            require_settings(work, settings, self._output.path)
+            key = store.key(row)
+            if "error" not in record and store.get(key) is None:
+                store.put(key, {k: v for k, v in record.items() if k in (*_RESULT, "digest")})
+            self._output.rows += 1
             end += len(stored)
-        self._size = self.file.truncate(self.file.seek(end))
-        return failed
+        store.rewind()
+        return end
 
-    def replace(self, indices: Iterable[int], answered: Iterable[Answered], path: Path) -> None:
-        """Write the file anew with other results at these places, or leave it whole. That closes it."""
-        new, upcoming = zip(indices, answered, strict=True), None
-        with atomic.replacing(path.resolve()) as draft, draft.open("wb") as copy, self.file:
-            self.file.seek(0)
-            for index, stored in enumerate(self.file):
-                upcoming = upcoming or next(new, None)
-                if upcoming and upcoming[0] == index:
-                    stored, upcoming = self._spelled(index, *upcoming[1]), None
-                copy.write(stored)
-            self._size = copy.tell()
-
-    def _spelled(self, index: int, line: Line, record: Mapping[str, Any]) -> bytes:
-        self.failures += "error" in record
-        self.cut += _is_cut(record)
-        return (
-            json.dumps({"index": index, **record, "digest": self._stamps.of(line)}).encode() + b"\n"
-        )
-
-    def _next_stored(self, path: Path) -> bytes | None:
+    def _next_stored(self) -> bytes | None:
         """None at the end, and at a last result that a kill has torn."""
-        opening = f'{{"index": {self.count}, '.encode()
-        stored = self.file.readline(len(opening))
+        opening = _opening(self._output.rows)
+        stored = self._file.readline(len(opening))
         if not opening.startswith(stored):
-            raise self._foreign(path)
-        stored += self.file.readline(_MAX_RESULT_BYTES)
+            raise self._foreign()
+        stored += self._file.readline(_MAX_RESULT_BYTES)
         if stored.endswith(b"\n"):
             return stored
-        if self.file.read(1):
-            raise self._foreign(path)
+        if self._file.read(1):
+            raise self._foreign()
         return None
 
-    def _parse(self, stored: bytes, path: Path) -> dict[str, Any]:
+    def _parse(self, stored: bytes) -> dict[str, Any]:
         try:
             record: dict[str, Any] = json.loads(stored)
         except (ValueError, RecursionError):
-            raise self._foreign(path) from None
-        if not isinstance(record.get("digest"), str):
-            raise self._foreign(path)
+            raise self._foreign() from None
+        is_result = "error" in record or isinstance(record.get("usage"), dict)
+        if not (is_result and isinstance(record.get("digest"), str)):
+            raise self._foreign()
         return record
 
-    def _foreign(self, path: Path) -> InvalidArgumentError:
+    def _foreign(self) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"line {self.count + 1} of {path} is not what a batch writes there. {_ELSEWHERE}"
+            f"line {self._output.rows + 1} of {self._output.path} is not what a batch writes there. "
+            f"{ELSEWHERE}"
         )
 
 
-def _is_cut(record: Mapping[str, Any]) -> bool:
-    return record.get("finish_reason") == "length"
-
-
-@contextmanager
-def claimed(path: Path, source: BinaryIO) -> Iterator[BinaryIO]:
-    """Open the output, for this run alone. The lock is on the file itself, whatever it is called."""
-    if path.exists() and not path.is_file():
-        raise InvalidArgumentError(f"cannot write {path}: it is a folder or a device")
-    with path.open("a+b") as file:
-        require_distinct(source, file)
-        if not filelock.lock_descriptor(file.fileno(), blocking=False):
-            raise InvalidArgumentError(f"another batch is writing {path}")
-        yield file
-        if not file.closed:
-            os.fsync(file.fileno())
-
-
-def require_distinct(source: BinaryIO, output: BinaryIO) -> None:
-    try:
-        same = source.seekable() and os.path.sameopenfile(source.fileno(), output.fileno())
-    except OSError:  # one of them is no file
-        return
-    if same and not source.isatty():
-        raise InvalidArgumentError("the output is the input: name another file")
+def _opening(index: int) -> bytes:
+    return f'{{"index": {index}, '.encode()

@@ -1,45 +1,38 @@
 """`pyllama batch`."""
 
-import re
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-import pyllama as pl
 from pyllama.cli import flags, inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
-from pyllama.cli.text_files import Line
+from pyllama.cli.tables import choosing, reading, writing
 from pyllama.cli.versions import Unchanged
 
 if TYPE_CHECKING:
-    from pyllama.cli.batching.results_file import Answered
-    from pyllama.cli.batching.stamps import Stamps
-
-_SHAPE_ANSWERS = ("template", "loras", "control_vectors")
-_JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')  # an array too, which must not pass for prompts
+    from pyllama.cli.batching.sinks import Sink
 
 
 @click.command()
 @click.argument("file", type=inputs.FILE, required=False)
 @shared.source_option()
-@flags.one("-o --output", "FILE", "Write here, and resume what is there.")
-@click.option(
-    "--format",
-    "layout",
-    type=click.Choice(["jsonl", "text"], case_sensitive=False),
-    help="Of the input. The default goes by its name and its first line.",
-)
+@shared.output_option
+@flags.one("--prompt", "TEXT", "Each row's prompt, with its cells in place of {column}.")
+@choosing.column_option
+@choosing.format_option
 @inputs.encoding_option
-@click.option("--keep-going", is_flag=True, help="Give a bad line an error as its result.")
+@click.option("--keep-going", is_flag=True, help="Give a bad row an error as its result.")
 @flags.count("--parallel", "Requests at once, 8 unless set.", default=8)
 @replies.complete_option
 @replies.system_option
-@click.option("--json", is_flag=True, expose_value=False, help="Results are always JSON.")
+@click.option("--json", is_flag=True, expose_value=False, help="Stdout is always JSON.")
+@replies.verbose_option
 @shared.generation_options
 @replies.thinking_option
 @replies.constraint_options
@@ -49,101 +42,105 @@ _JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')  # an array too, which must n
 def batch(
     file: BinaryIO | None,
     source: str | None,
-    output: str | None,
+    output: Path | None,
+    prompt: str | None,
+    column: str | None,
     layout: str | None,
     encoding: str,
     keep_going: bool,
     parallel: int,
     complete: bool,
     system: str | None,
+    verbose: bool,
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
 ) -> None:
-    """Answer every line of a file, in order.
+    """Answer every row of a file, in order.
 
-    FILE, or else stdin, holds plain prompts or JSON Lines. With --output, the same command carries
-    on where an earlier one stopped, and tries again the lines that failed.
+    FILE, or else stdin, holds plain prompts or a table. With --output, the same command answers only
+    the rows that are new, failed, were cut short or have changed.
     """
-    from pyllama.cli.batching import results_file
-    from pyllama.cli.batching.answers import answers
-    from pyllama.cli.batching.requests import Defaults
+    from pyllama.cli.batching import results_file, sinks
+    from pyllama.cli.batching.answers import Answering
+    from pyllama.cli.batching.requests import Requests
+    from pyllama.cli.batching.stamps import Asked, Stamps
+    from pyllama.cli.outputs.output import claimed, require_distinct
 
     if complete:
         replies.refuse_with_complete(system=system, thinking=options.get("thinking"))
+    if prompt is not None and column is not None:
+        raise click.UsageError("Give only one of --prompt and --column.")
+    wording = None if prompt is None else choosing.Wording(prompt)
+    picked = [each for each in (prompt, column) if each is not None]
+    fields = _schema_fields(options)
     file = file or inputs.piped("a file")
-    path = None if output is None or output == "-" else Path(output)
     unchanged = Unchanged(file)
+    table = reading.read(file, encoding, layout, wording.columns if wording else picked, ["prompt"])
+    requests = Requests(table, column, wording)
     with ExitStack() as owned:
-        is_json, lines = _read(file, encoding, layout)
-        if path is None:
-            results_file.require_distinct(file, sink := sys.stdout.buffer)
+        kind, target = "jsonl", None
+        if output is None:
+            require_distinct(file, sys.stdout.buffer)
         else:
-            sink = owned.enter_context(results_file.claimed(path, file))
-        defaults = Defaults(complete, system, options)
-        defaults.check()
+            target = owned.enter_context(claimed(output, [file]))
+            if not results_file.is_one(target.file):
+                kind = writing.format_of(output, has_vectors=False)
+            if kind != "jsonl":
+                target.require_ours()
         llm = owned.enter_context(
             models.open_llm(source, parallel=parallel, **settings, **llm_settings)
         )
-        stamps = _stamps(llm, [is_json, complete, system, options], llm_settings)
-        results = results_file.Results(sink, stamps, needs_values=defaults.has_constraint)
-        failed = results.resume(lines, path) if path else {}
-        if results.count:
-            terminal.note(f"{path} has {results.count - len(failed):,} results already.")
-        has_bar = terminal.shows_progress() and not sink.isatty()
-
-        def answered(lines: Iterable[Line], *, stops: bool) -> Iterator["Answered"]:
-            from tqdm import tqdm
-
-            with tqdm(initial=results.count, unit=" lines", disable=not has_bar) as bar:
-                for line, record in answers(llm, lines, defaults, is_json=is_json):
-                    unchanged.require()
-                    if path:
-                        results.require_in_place(path)
-                    if "error" in record:
-                        # With text, the line is sound and only its answer is not.
-                        if stops and "text" not in record:
-                            raise click.ClickException(
-                                f"{record['error']} (mend it, or --keep-going)"
-                            )
-                        bar.clear()
-                        terminal.complain(record["error"])
-                    yield line, record
-                    bar.update()
-
-        if path and failed:
-            results.replace(failed, answered(failed.values(), stops=False), path)
-            results.file = owned.enter_context(results_file.claimed(path, file))
-        for line, record in answered(lines, stops=not keep_going):
-            results.add(line, record)
-        if path:
-            results.require_in_place(path)
-    if results.cut:
-        terminal.complain(
-            f"{results.cut:,} of {results.count:,} answers were cut off by --max-tokens or --n-ctx"
+        # A table's row is known by its request, which is the same in any format.
+        asked = Asked(table.is_json and not picked, complete, system, options)
+        keywords = {"complete": complete, "system": system, **options}
+        work = Answering(llm, requests, keywords, Stamps(llm, asked, picked, llm_settings))
+        sink = owned.enter_context(
+            sinks.to_table(target, kind, work, table, requests, fields)
+            if target and kind != "jsonl"
+            else sinks.to_lines(target, work, table, requests)
         )
-    if results.failures:
-        raise click.ClickException(f"{results.failures:,} of {results.count:,} lines failed")
+        has_bar = terminal.shows_progress() and not (target is None and sys.stdout.isatty())
+        # Rows that an earlier run went past do not stop this one.
+        lenient = sys.maxsize if keep_going else target.rows if target else 0
+        start = time.perf_counter()
+        counts = _drain(sink, unchanged, lenient, has_bar=has_bar)
+        if verbose:
+            speed = replies.speed(work.tokens, time.perf_counter() - start)
+            terminal.aside(f"Answers: {work.tokens:,} tokens, {speed}.")
+    if counts["cut"]:
+        terminal.complain(
+            f"{counts['cut']:,} of {counts['rows']:,} answers were cut off by --max-tokens or --n-ctx"
+        )
+    if counts["failed"]:
+        raise click.ClickException(f"{counts['failed']:,} of {counts['rows']:,} rows failed")
 
 
-def _stamps(llm: "pl.LLM", asked: list[object], llm_settings: Keywords) -> "Stamps":
-    """Of all that decides the answers. Devices and sizes may change between runs."""
-    from pyllama.chat.templates import source_of
-    from pyllama.cli.batching.stamps import Stamps
-    from pyllama.core.model.files.weight_files import digest_of
-    from pyllama.sources import resolve, resolve_projector
+def _schema_fields(options: Keywords) -> list[str]:
+    """It checks the options now, or every row would take the blame."""
+    from pyllama.chat.schemas.schema import schema_of
+    from pyllama.llm.options import Options
 
-    template, projector = llm_settings.get("template"), llm_settings.get("projector")
-    contents = [
-        template and source_of(template),
-        projector and digest_of(resolve_projector(projector) or resolve(projector)),
-        sorted((change.digest, scale) for change, scale in llm.adapters.items()),
-    ]
-    return Stamps(llm.model, [*asked, *map(llm_settings.get, _SHAPE_ANSWERS)], [*asked, *contents])
+    schema = Options().updated(options).form.schema
+    return [] if schema is None else list(schema_of("schema", schema).opened.get("properties", ()))
 
 
-def _read(file: BinaryIO, encoding: str, layout: str | None) -> tuple[bool, Iterator[Line]]:
-    """Whether the lines are JSON, and the lines."""
-    first, lines = inputs.opened(file, encoding, layout)
-    is_named = inputs.name_of(file).lower().endswith(inputs.JSON_SUFFIXES)
-    return layout == "jsonl" if layout else is_named or bool(_JSON_START.match(first)), lines
+def _drain(sink: "Sink", unchanged: Unchanged, lenient: int, *, has_bar: bool) -> Counter[str]:
+    """A bad row ends it, unless it is among the first `lenient`."""
+    from tqdm import tqdm
+
+    from pyllama.cli.batching.answers import is_bad_row, is_cut
+
+    (results, write), counts = sink, Counter[str]()
+    with tqdm(unit=" rows", disable=not has_bar) as bar:
+        for row, result in results:
+            unchanged.require()
+            if is_bad_row(result) and counts["rows"] >= lenient:
+                raise click.ClickException(f"{result['error']} (mend it, or --keep-going)")
+            if "error" in result and result.get("finish_reason") != "cancelled":
+                bar.clear()
+                terminal.complain(result["error"])
+            write(row, result)
+            counts.update(rows=1, cut=is_cut(result), failed="error" in result)
+            bar.update()
+    return counts

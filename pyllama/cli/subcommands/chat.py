@@ -17,6 +17,7 @@ from pyllama.cli.options import Keywords
 @flags.one("--load", "FILE", "Carry on a conversation that /save wrote.")
 @flags.one("--mcp", "FILE", "Use the tools of the MCP servers in this JSON, as its mcpServers.")
 @shared.json_option
+@replies.verbose_option
 @shared.generation_options
 @replies.thinking_option
 @shared.model_options
@@ -28,6 +29,7 @@ def chat(
     load: str | None,
     mcp: str | None,
     as_json: bool,
+    verbose: bool,
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
@@ -51,6 +53,7 @@ def chat(
         session = Session(
             llm, system, options | ({"tools": tools} if tools else {}), as_json=as_json
         )
+        session.is_verbose = verbose
         if load is not None:
             session.load(load)
         if sys.stdin.isatty():

@@ -1,12 +1,9 @@
 """`pyllama embed`, `rerank` and `classify`."""
 
 import heapq
-import itertools
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, BinaryIO, TypeVar
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import click
 
@@ -14,12 +11,7 @@ import pyllama as pl
 from pyllama.cli import flags, inputs, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
-from pyllama.errors import ContextFullError, InvalidArgumentError
-
-T = TypeVar("T")
-
-_GROUP = 512  # texts at a time: enough to pack well, and memory does not grow with the input
-_ITEM = re.compile(r"^(?:texts|documents)\[(\d+)\]")
+from pyllama.cli.tables import choosing
 
 _truncate_option = click.option("--truncate", is_flag=True, help="Cut a text that is too long.")
 
@@ -28,7 +20,9 @@ _truncate_option = click.option("--truncate", is_flag=True, help="Cut a text tha
 @click.argument("texts", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
-@inputs.plain_option
+@choosing.column_option
+@choosing.format_option
+@shared.output_option
 @click.option(
     "--prompt",
     type=click.Choice(["query", "document"], case_sensitive=False),
@@ -48,27 +42,46 @@ def embed(
     source: str,
     files: tuple[BinaryIO, ...],
     encoding: str,
+    column: str | None,
     layout: str | None,
+    output: Path | None,
     as_json: bool,
     settings: Keywords,
     **chosen: Any,
 ) -> None:
-    """Print a vector for each text or input line.
+    """Print a vector for each text, or each line or row of the input.
 
-    --json prints index, text and embedding.
+    --json prints index, text and embedding, with a table's other columns. An --output that ends in .npy
+    holds one array, with a vector for each row.
     """
-    named = inputs.many_texts(texts, files, encoding, layout, "texts")
+    from pyllama.cli.encoding import sinks
+    from pyllama.cli.encoding.texts import Texts
+    from pyllama.cli.encoding.work import Encoding
+
+    table = Texts(texts, files, encoding, column, layout, "texts")
     pooling, progress = chosen.pop("pooling"), terminal.shows_progress()
-    with pl.Embedder(source, pooling=pooling, progress=progress, **settings) as embedder:
+    with (
+        sinks.opened(table, output, has_vectors=True) as sink,
+        pl.Embedder(source, pooling=pooling, progress=progress, **settings) as embedder,
+    ):
         if embedder.pooling == "none":
             raise click.UsageError("This model gives a vector for each token: pass --pooling.")
-        for index, text, row in _in_groups(named, lambda group: embedder.embed(group, **chosen)):
-            numbers = list(map(str, row))  # the fewest digits that give the same float32
-            if as_json:
-                vector = list(map(float, numbers))
-                terminal.show_json({"index": index, "text": text, "embedding": vector})
-            else:
-                terminal.show(" ".join(numbers))
+        prefix = embedder.prompts.get(chosen["prompt"], embedder.default_prompt)
+        work = Encoding(
+            embedder,
+            lambda group: [{"embedding": row} for row in embedder.embed(group, **chosen)],
+            ["embed", embedder.pooling, chosen["normalize"]],
+            prefix,
+            truncate=chosen["truncate"],
+        )
+        sink.write(
+            sink.results(work),
+            ["embedding"],
+            lambda each: {"text": each.text, **each.result},
+            # The fewest digits that give the same float32.
+            None if as_json else lambda each: " ".join(map(str, each.result["embedding"])),
+            width=embedder.dimensions,
+        )
 
 
 @click.command()
@@ -76,7 +89,9 @@ def embed(
 @click.argument("documents", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
-@inputs.plain_option
+@choosing.column_option
+@choosing.format_option
+@shared.output_option
 @flags.one("--top", "N", "Print only the best.", type=click.IntRange(0))
 @_truncate_option
 @shared.json_option
@@ -87,7 +102,9 @@ def rerank(
     source: str,
     files: tuple[BinaryIO, ...],
     encoding: str,
+    column: str | None,
     layout: str | None,
+    output: Path | None,
     top: int | None,
     truncate: bool,
     as_json: bool,
@@ -95,25 +112,41 @@ def rerank(
 ) -> None:
     """Sort documents by how well they answer a query.
 
-    Without DOCUMENTS, each line of the input is one. It prints each score and document, best first, and
-    with --json index, score and document.
+    Without DOCUMENTS, each line or row of the input is one. It prints each score and document, best
+    first, and with --json index, score and document, with a table's other columns.
     """
-    named = inputs.many_texts(documents, files, encoding, layout, "documents")
-    with pl.Reranker(source, progress=terminal.shows_progress(), **settings) as reranker:
-        scored = _in_groups(named, lambda group: reranker.score(query, group, truncate=truncate))
-        best = heapq.nlargest(sys.maxsize if top is None else top, scored, lambda item: item[2])
-    for index, document, score in best:
-        if as_json:
-            terminal.show_json({"index": index, "score": float(score), "document": document})
-        else:
-            terminal.show(f"{score:.4f}\t{terminal.one_line(document)}")
+    from pyllama.cli.encoding import sinks
+    from pyllama.cli.encoding.texts import Texts
+    from pyllama.cli.encoding.work import Encoding
+
+    table = Texts(documents, files, encoding, column, layout, "documents")
+    with (
+        sinks.opened(table, output) as sink,
+        pl.Reranker(source, progress=terminal.shows_progress(), **settings) as reranker,
+    ):
+
+        def scored(group: list[str]) -> list[Keywords]:
+            return [{"score": float(s)} for s in reranker.score(query, group, truncate=truncate)]
+
+        results = sink.results(Encoding(reranker, scored, ["rerank"], query, truncate=truncate))
+        count = sys.maxsize if top is None else top
+        sink.write(
+            heapq.nlargest(count, results, lambda each: each.result["score"]),
+            ["score"],
+            lambda each: {**each.result, "document": each.text},
+            None
+            if as_json
+            else lambda each: f"{each.result['score']:.4f}\t{terminal.one_line(each.text)}",
+        )
 
 
 @click.command()
 @click.argument("texts", nargs=-1)
 @shared.source_option(required=True)
 @inputs.file_options
-@inputs.plain_option
+@choosing.column_option
+@choosing.format_option
+@shared.output_option
 @click.option("--multi-label", is_flag=True, default=None, help="Labels do not exclude each other.")
 @_truncate_option
 @shared.json_option
@@ -123,54 +156,47 @@ def classify(
     source: str,
     files: tuple[BinaryIO, ...],
     encoding: str,
+    column: str | None,
     layout: str | None,
+    output: Path | None,
     multi_label: bool | None,
     truncate: bool,
     as_json: bool,
     settings: Keywords,
 ) -> None:
-    """Print the likeliest label for each text or input line.
+    """Print the likeliest label for each text, or each line or row of the input.
 
-    Each line has the label, its probability and the text. --json prints index, text, label and
-    probabilities.
+    Each line has the label, its probability and the text. --json prints index, text, label,
+    probability and probabilities, with a table's other columns.
     """
-    named = inputs.many_texts(texts, files, encoding, layout, "texts")
+    from pyllama.cli.encoding import sinks
+    from pyllama.cli.encoding.texts import Texts
+    from pyllama.cli.encoding.work import Encoding
+
+    def line(each: sinks.Encoded) -> str:
+        cells = [each.result["label"], f"{each.result['probability']:.4f}", each.text]
+        return "\t".join(map(terminal.one_line, cells))
+
+    table = Texts(texts, files, encoding, column, layout, "texts")
     progress = terminal.shows_progress()
-    with pl.Classifier(source, multi_label=multi_label, progress=progress, **settings) as model:
-        results = _in_groups(named, lambda group: model.classify(group, truncate=truncate))
-        for index, text, probabilities in results:
-            label, probability = next(iter(probabilities.items()))
-            if as_json:
-                record = {"index": index, "text": text, "label": label}
-                terminal.show_json({**record, "probabilities": probabilities})
-            else:
-                cells = [label, f"{probability:.4f}", text]
-                terminal.show("\t".join(map(terminal.one_line, cells)))
+    with (
+        sinks.opened(table, output) as sink,
+        pl.Classifier(source, multi_label=multi_label, progress=progress, **settings) as model,
+    ):
+        work = Encoding(
+            model,
+            lambda group: list(map(_labelled, model.classify(group, truncate=truncate))),
+            ["classify", multi_label],
+            truncate=truncate,
+        )
+        sink.write(
+            sink.results(work),
+            ["label", "probability", "probabilities"],
+            lambda each: {"text": each.text, **each.result},
+            None if as_json else line,
+        )
 
 
-def _in_groups(
-    named: Iterator[tuple[str, str]], read: Callable[[list[str]], Iterable[T]]
-) -> Iterator[tuple[int, str, T]]:
-    """Each text, between its index and what `read` makes of it."""
-    from tqdm import tqdm
-
-    done = 0
-    has_bar = terminal.shows_progress() and not sys.stdout.isatty()
-    with tqdm(unit=" texts", leave=False, disable=not has_bar) as bar:
-        while group := list(itertools.islice(named, _GROUP)):
-            texts = [text for _, text in group]
-            with _naming([name for name, _ in group]):
-                results = read(texts)
-            yield from zip(itertools.count(done), texts, results)
-            done += len(group)
-            bar.update(len(group))
-
-
-@contextmanager
-def _naming(names: Sequence[str]) -> Iterator[None]:
-    """The library blames a place in a list, and the user knows a line."""
-    try:
-        yield
-    except (ContextFullError, InvalidArgumentError) as error:
-        message = _ITEM.sub(lambda match: names[int(match[1])], str(error))
-        raise InvalidArgumentError(message) from None
+def _labelled(probabilities: dict[str, float]) -> Keywords:
+    label, probability = next(iter(probabilities.items()))
+    return {"label": label, "probability": probability, "probabilities": probabilities}

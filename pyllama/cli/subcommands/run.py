@@ -19,6 +19,7 @@ from pyllama.cli.options import Keywords
 @flags.many("--image images", "FILE", "A picture.")
 @flags.many("--audio sounds", "FILE", "A sound.")
 @shared.json_option
+@replies.verbose_option
 @shared.generation_options
 @replies.thinking_option
 @replies.constraint_options
@@ -35,6 +36,7 @@ def run(
     images: tuple[str, ...],
     sounds: tuple[str, ...],
     as_json: bool,
+    verbose: bool,
     options: Keywords,
     settings: Keywords,
     llm_settings: Keywords,
@@ -70,5 +72,7 @@ def run(
             terminal.show_json(reply_json(stream.result()))
         else:
             replies.show_stream(stream)
+        if verbose:
+            replies.show_speed(stream.result())
         replies.warn_if_cut_off(stream.result(), options)
         _ = stream.result().value  # which raises if a constraint was not met

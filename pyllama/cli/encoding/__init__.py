@@ -1,0 +1,1 @@
+"""What `embed`, `rerank` and `classify` share: rows in, groups through a model, and rows out."""

@@ -1,0 +1,1 @@
+"""Reads and writes rows: plain lines, CSV, TSV, JSON Lines, a JSON array and Parquet."""

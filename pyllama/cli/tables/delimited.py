@@ -1,0 +1,164 @@
+"""CSV and TSV, as spreadsheets and people really save them."""
+
+import csv
+import itertools
+import re
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from pyllama.cli import text_files
+from pyllama.cli.tables.rows import Row, Table, named
+from pyllama.cli.text_files import Line
+from pyllama.errors import InvalidArgumentError
+
+_NAME = r'"?[^\W\d][\w .#-]{0,39}"?'
+HEADER = re.compile(rf"{_NAME}([,;\t]{_NAME})+")  # prose has a space after a comma
+
+_DECLARED = re.compile(r'"?sep=([^"])"?', re.IGNORECASE)  # Excel's own first line
+_NO_DELIMITER = "\udfff"  # which no decoder gives
+_SAMPLE_LINES = 50
+
+
+class _Record(NamedTuple):
+    lines: list[Line]
+    cells: list[str]
+
+    @property
+    def place(self) -> str:
+        return f"line {self.lines[0].number}"
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+    @property
+    def width(self) -> int:
+        """A spreadsheet pads each row to the widest."""
+        return max((at for at, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
+
+
+def read(lines: Iterator[Line], name: str, wanted: Collection[str], *, has_tabs: bool) -> Table:
+    csv.field_size_limit(text_files.MAX_CHARACTERS)
+    lines = itertools.dropwhile(lambda line: not line.raw.strip(), lines)
+    sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    delimiters = "\t" if has_tabs else ",;\t"
+    if sample and (declared := _DECLARED.fullmatch(sample[0].text.strip())):
+        delimiters, sample = declared[1], sample[1:]
+    delimiter, skipped = _layout(sample, delimiters, wanted, name)
+    records = _records(itertools.chain(sample, lines), delimiter)
+    if (header := next(itertools.islice(records, skipped, None), None)) is None:
+        return Table(name, [], iter(()))
+    columns = _columns(header, name)
+    return Table(name, columns, (_row(each, columns) for each in records), has_header=True)
+
+
+def _layout(
+    sample: list[Line], delimiters: str, wanted: Collection[str], name: str
+) -> tuple[str, int]:
+    """The delimiter, and how many records are above the header."""
+    tried = {each: _sampled(sample, each) for each in delimiters}
+    headers = [
+        (record.width, delimiter, index)
+        for delimiter, records in tried.items()
+        for index, record in enumerate(records)
+        if wanted and _is_header(record, records[:index], wanted)
+    ]
+    firsts = [(records[0].width, delimiter, 0) for delimiter, records in tried.items() if records]
+    width, delimiter, index = max(headers or firsts, key=lambda each: each[0], default=(0, ",", 0))
+    if width != 1:
+        return (delimiter if width else delimiters[0]), index
+    for records in () if headers else tried.values():
+        _require_no_title(records, name)
+    is_padded = any(
+        len(records) > index and records[index].width == 1 < len(records[index].cells)
+        for records in tried.values()
+    )
+    if is_padded:
+        return max(tried, key=lambda each: sum(len(r.cells) for r in tried[each][:1])), index
+    # With one column, a program that parts cells by semicolons leaves commas unquoted.
+    return _NO_DELIMITER, index
+
+
+def _sampled(sample: list[Line], delimiter: str) -> list[_Record]:
+    """As far as they make sense: the delimiter may be wrong, and the sample may end in a cell."""
+    records = []
+    try:
+        for record in _records(sample, delimiter):
+            records.append(record)
+    except InvalidArgumentError:
+        pass
+    return records
+
+
+def _is_header(record: _Record, above: list[_Record], wanted: Collection[str]) -> bool:
+    has_all = all(named(name, record.cells) is not None for name in wanted)
+    return has_all and all(title.filled < max(record.filled, 2) for title in above)
+
+
+def _require_no_title(records: list[_Record], name: str) -> None:
+    for index, record in enumerate(records):
+        if index and record.width > 1 and HEADER.fullmatch(",".join(record.cells[: record.width])):
+            alike = [len(each.cells) == len(record.cells) for each in records[index + 1 :]]
+            if 2 * sum(alike) > len(alike):
+                raise InvalidArgumentError(
+                    f"{records[0].place} of {name} seems to be a title, above the header on "
+                    f"{record.place}: pass --column with one of that header's names"
+                )
+
+
+def _records(lines: Iterable[Line], delimiter: str) -> Iterator[_Record]:
+    """Those that are not empty."""
+    upcoming, again, taken = iter(lines), deque[Line](), list[Line]()
+
+    def fed() -> Iterator[str]:
+        while line := again.popleft() if again else next(upcoming, None):
+            taken.append(line)
+            yield line.raw.replace("\0", "\udc80") + "\n"  # Python 3.10's reader stops at a NUL
+
+    reader = csv.reader(fed(), delimiter=delimiter, strict=True)
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if delimiter != "\t":
+                raise InvalidArgumentError(
+                    f"line {taken[0].number} has a quote that is not closed, or not doubled "
+                    f"inside a quoted cell ({error})".replace(_NO_DELIMITER, ",")
+                ) from None
+            # Many programs write tabs with no quoting at all.
+            cells, reader = taken[0].raw.split("\t"), csv.reader(fed(), reader.dialect)
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        if cells is None:
+            return
+        if any(map(str.strip, cells)):
+            yield _Record(taken.copy(), cells)
+        taken.clear()
+
+
+def _columns(header: _Record, name: str) -> list[str]:
+    _ = [line.text for line in header.lines]
+    cells = enumerate(header.cells[: header.width], 1)
+    columns = [cell.strip() or f"column {number}" for number, cell in cells]
+    [(commonest, count)] = Counter(columns).most_common(1)
+    if count > 1:
+        raise InvalidArgumentError(
+            f"the header on {header.place} of {name} has {commonest!r} twice: rename one"
+        )
+    return columns
+
+
+def _row(record: _Record, columns: list[str]) -> Row:
+    try:
+        _ = [line.text for line in record.lines]
+    except InvalidArgumentError as error:
+        return Row(record.place, {}, problem=str(error))
+    cells, count = dict(zip(columns, record.cells, strict=False)), len(record.cells)
+    if count == len(columns) or record.width <= len(columns) < count:
+        return Row(record.place, cells)
+    problem = (
+        f"it has {count} cells, and the header has {len(columns)}. "
+        "A cell with a delimiter or a line break needs quotes, and a title must go"
+    )
+    return Row(record.place, cells, problem=problem)
