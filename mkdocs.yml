@@ -58,6 +58,7 @@ nav:
       - guides/adapters.md
       - guides/encoders.md
       - guides/command-line.md
+      - guides/tables.md
       - guides/server.md
       - guides/backends.md
       - guides/memory.md

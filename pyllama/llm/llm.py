@@ -374,6 +374,7 @@ class LLM(Closeable):
             prompts: Any iterable, even an endless one. An item is what `chat` takes, or a dict of
                 `prompt` or `messages` with options of its own, which win. Its `id` is ignored, and its
                 `template` cannot be a file. If the iterable raises, the earlier replies come first.
+                It is read in the caller's thread, so no reply comes while it blocks.
             system: A system message, for each item that has none.
             complete: True continues each prompt as `complete` does, with no template.
             return_exceptions: True yields a bad item's error in its place. By default it is raised in

@@ -48,7 +48,8 @@ class Completing(_Actor):
         self._llm.complete("a", **{**self._options, **_TRIAL})
 
     def _results(self, inputs: list[Any]) -> Sequence[object]:
-        return list(self._llm.map(inputs, complete=True, return_exceptions=True, **self._options))
+        items = (_item("prompt", each) for each in inputs)
+        return list(self._llm.map(items, complete=True, return_exceptions=True, **self._options))
 
 
 class Chatting(_Actor):
@@ -70,8 +71,8 @@ class Chatting(_Actor):
         self._llm.chat(self._messages(trial), **{**self._options, **_TRIAL})
 
     def _results(self, inputs: list[Any]) -> Sequence[object]:
-        said = map(self._messages, inputs)
-        return list(self._llm.map(said, return_exceptions=True, **self._options))
+        items = (_item("messages", self._messages(each)) for each in inputs)
+        return list(self._llm.map(items, return_exceptions=True, **self._options))
 
     def _messages(self, said: Any) -> Any:
         if self._system is None or not isinstance(said, str | list) or said == []:
@@ -88,6 +89,11 @@ class Embedding(_Actor):
 
     def _results(self, inputs: list[Any]) -> Sequence[object]:
         return embed_each(self._embedder, inputs, **self._options)
+
+
+def _item(key: str, cell: Any) -> Any:
+    """A struct is a wrong cell, and must not pass for an item with options of its own."""
+    return {key: cell} if isinstance(cell, Mapping) else cell
 
 
 def _outcome(result: object) -> Outcome:

@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
 def cli(capsys, monkeypatch, tmp_path):
     """Runs the command in this process, in a folder of the test's own."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYLLAMA_MODEL", raising=False)
 
     def call(*arguments, stdin=""):
         data = stdin if isinstance(stdin, bytes) else stdin.encode()

@@ -104,6 +104,13 @@ def test_an_output_of_the_first_release_resumes(batch):
     assert [usage["completion_tokens"] for usage in stored("usage")] == [3, 3]
 
 
+def test_the_first_release_wrote_json_lines_under_any_name(batch):
+    before = Path(shutil.copyfile(TESTS / "fixtures" / "batch-v1.jsonl", "o.csv")).read_text()
+    flags = ["--system", "Be brief.", "--temperature", 0, "-o", "o.csv"]
+    assert batch(*flags, stdin="One\nŁódź\nThree").status == 0
+    assert json.loads(Path("o.csv").read_text().removeprefix(before))["prompt"] == "Three"
+
+
 def test_a_row_names_no_file(batch):
     Path("note.txt").write_text("{{ 'a private note' }}")
     row = json.dumps({"prompt": "Hi", "template": "note.txt"})

@@ -5,6 +5,8 @@ import datetime
 import io
 import json
 import re
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,7 @@ from hypothesis import strategies as st
 
 import pyllama as pl
 from pyllama.cli.encoding import work
-from pyllama.cli.tables import reading
+from pyllama.cli.tables import reading, writing
 
 ROWS = [
     {"id": "007", "subject": "Caf\u00e9; {body}", "body": 'It said "no",\n\nand stopped'},
@@ -26,6 +28,7 @@ SCHEMA = {
     "type": "object",
     "properties": {"subject": {"const": "@x"}, "tags": {"const": [1]}, "error": {"const": 2}},
     "required": ["subject", "tags", "error"],
+    "additionalProperties": False,
 }
 
 
@@ -124,6 +127,8 @@ def test_looser_habits_are_read():
         ("t.json", '["a", {"b": }]', [], "item 2 is not valid JSON"),
         ("t.json", '["a"] ["b"]', [], "goes on after its array"),
         ("t.jsonl", '{"body": "a"}\n{"b": 1}', [], "line 2: it has no column 'body'"),
+        ("t.json", '{"id": {"0": 1}, "body": {"0": "a"}}', ["--column", "body"], "is an object"),
+        ("t.json", '{"data": [{"body": "a"}]}', [], "'data' is a list"),
         ("t.parquet", "id,body\n", [], "cannot be read as Parquet"),
     ],
 )
@@ -164,6 +169,53 @@ def test_a_schemas_fields_become_columns_and_never_formulas(batch, name):
     guard = "'" * is_text
     assert (second["input_subject"], second["subject"]) == (guard + "=1+1", guard + "@x")
     assert (str(first["tags"]), first["value_error"]) == ("[1]", "2" if is_text else 2)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "filled"),
+    [
+        ('{"a": {"b": 1}} {x}', '{"a": {"b": 1}} {y}'),
+        ('{{"a": {{"b": {x}}}}} {"c": {"d": 2}}', '{"a": {"b": {y}}} {"c": {"d": 2}}'),
+        (r'{"a": {x}}\\n{x}{y}\d', '{"a": {y}}\\n{y}\\t\\d'),
+    ],
+)
+def test_a_prompt_keeps_its_json_and_formats_no_cell(batch, asked, prompt, filled):
+    assert batch("--prompt", prompt, stdin="x,y\n{y},\\t").status == 0
+    assert asked == [filled]
+
+
+def test_a_pipe_is_a_table_if_a_flag_names_a_column(batch, asked):
+    assert "header on line 2" in batch("--column", "text", stdin='Notes\ntext\n"a, b"').err
+    assert batch("--prompt", "Say {text}", stdin="c\nd, e").status == 0
+    assert asked == ["a, b", "Say c", "Say d, e"]
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.lists(st.text('a1=+-@,;\t"\n '), min_size=2, max_size=2), st.sampled_from(["csv", "tsv"]))
+def test_no_cell_is_a_formula_even_where_any_delimiter_parts_cells(cells, kind):
+    with tempfile.NamedTemporaryFile() as file:
+        with closing(writing.opened(kind, file, [], [], {}, 0)) as writer:
+            writer.add({"=a": cells[0]}, {"b": cells[1]})
+            writer.finish()
+        file.seek(0)
+        text = file.read().decode("utf-8-sig")
+
+    def as_commas(text):
+        return re.sub("[;\t]", ",", text)
+
+    header, row = csv.reader(io.StringIO(as_commas(text), newline=""))
+    assert header == ["'=a", "b"]
+    assert [cell.removeprefix("'") for cell in row] == list(map(as_commas, cells))
+    assert [cell for cell in row if re.match(r"\s*([=@]\s*\S|[+-].*[a=+@])", cell)] == []
+
+
+def test_a_field_that_the_schema_does_not_name_is_no_column(batch):
+    schema = {"properties": {"a": {}}, "required": ["a"], "const": {"a": 1, "prompt": 2}}
+    flags = ["--schema", json.dumps(schema), "-n", 99, "--n-ctx", 512]
+    assert batch("-o", "o.csv", *flags, stdin="Hi").status == 0
+    [row] = table("o.csv")
+    assert list(row) == ["prompt", "a", "text", "finish_reason", "error"]
+    assert (row["prompt"], json.loads(row["text"])) == ("Hi", schema["const"])
 
 
 def test_parquet_keeps_its_types(batch):

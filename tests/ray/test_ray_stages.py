@@ -279,7 +279,7 @@ def test_a_system_message_goes_before_text_parts_and_messages(actor_of, llm):
         [row] = run(actor, [value])
         assert row["reply"] == expected.text
         assert row["reply_prompt_tokens"] == expected.usage.prompt_tokens
-    for value in (None, [], 7, b"Hi"):
+    for value in (None, [], 7, b"Hi", {"prompt": "Hi"}):
         assert run(actor, [value])[0]["reply_error"].startswith("InvalidArgumentError: messages")
 
 

@@ -72,7 +72,7 @@ class Requests:
         return str(error).removesuffix(".") + hint if is_stray else str(error)
 
     def _of_column(self, row: Row, column: str) -> dict[str, Any]:
-        said = row.cells.get(column)
+        said = row.cell(column)
         if isinstance(said, list) and said and all(isinstance(each, dict) for each in said):
             return {"messages": said}
         if not (text := row.text(column)).strip():

@@ -43,10 +43,10 @@ def to_lines(output: Output | None, work: Work, table: Table, requests: Requests
 def to_table(
     output: Output, kind: str, work: Work, table: Table, requests: Requests, fields: list[str]
 ) -> Iterator[Sink]:
-    """`fields` are those of the schema, which each become a column."""
+    """Each of the schema's `fields` becomes a column, and none that a model makes up beside them."""
 
     def columns(value: dict[str, Any], result: Result) -> Result:
-        own = dict.fromkeys(fields) | value
+        own = {name: value.get(name) for name in fields} if fields else value
         names = beside(own, (*_ALWAYS, *_SOMETIMES), "value_")
         rest = {name: result.get(name) for name in (*_ALWAYS, *filter(result.get, _SOMETIMES))}
         return {names[name]: each for name, each in own.items()} | rest

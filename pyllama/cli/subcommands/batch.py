@@ -13,6 +13,7 @@ from pyllama.cli import flags, inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 from pyllama.cli.tables import choosing, reading, writing
+from pyllama.cli.tables.rows import LONE
 from pyllama.cli.versions import Unchanged
 
 if TYPE_CHECKING:
@@ -76,7 +77,10 @@ def batch(
     fields = _schema_fields(options)
     file = file or inputs.piped("a file")
     unchanged = Unchanged(file)
-    table = reading.read(file, encoding, layout, wording.columns if wording else picked, ["prompt"])
+    wanted, usual = wording.columns if wording else picked, ["prompt"]
+    if wording and set(wanted) == {LONE}:  # which plain lines have too
+        wanted, usual = [], wanted
+    table = reading.read(file, encoding, layout, wanted, usual)
     requests = Requests(table, column, wording)
     with ExitStack() as owned:
         kind, target = "jsonl", None

@@ -1,16 +1,17 @@
 """Which of a row's cells make its text: a column, or a prompt that names several."""
 
+import operator
 import re
 
 import click
 
 from pyllama.cli import flags, terminal
 from pyllama.cli.tables.reading import FORMATS
-from pyllama.cli.tables.rows import LONE, Row, Table, listed
+from pyllama.cli.tables.rows import LONE, Row, Table, as_text, listed
 
 # Braces around quotes or other braces are an example of JSON, and no column's name.
 _SPECIAL = re.compile(r"""\{\{|\}\}|\\[nt\\]|\{([^{}"\n]+)\}""")
-_ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+_ESCAPES = {r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
 column_option = flags.one("--column", "NAME", "The column of a table that holds the text.")
 format_option = click.option(
@@ -25,13 +26,27 @@ class Wording:
     """Text with `{column}` in it. It is filled in one pass, so braces in a cell stay as they are."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self.columns = [match[1] for match in _SPECIAL.finditer(text) if match[1]]
+        self.columns: list[str] = []
+        self._between = [""]
+        at = doubled = 0
+        for match in _SPECIAL.finditer(text):
+            self._between[-1] += text[at : match.start()]
+            at, mark = match.end(), match[0]
+            if match[1]:
+                self.columns.append(match[1])
+                self._between.append("")
+            elif mark == "{{" or (mark == "}}" and doubled):  # any other ends nested JSON
+                doubled += 1 if mark == "{{" else -1
+                self._between[-1] += mark[0]
+            else:
+                self._between[-1] += _ESCAPES.get(mark, mark)
+        self._between[-1] += text[at:]
         if not self.columns:
             raise click.UsageError("--prompt names no column: put one in braces, as in {text}.")
 
     def filled(self, row: Row) -> str:
-        return _SPECIAL.sub(lambda m: row.text(m[1]) if m[1] else _ESCAPES[m[0]], self._text)
+        cells = ["", *(as_text(row.cell(name)) for name in self.columns)]
+        return "".join(map(operator.add, cells, self._between))
 
 
 def only_column(table: Table) -> str:

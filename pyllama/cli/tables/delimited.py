@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from pyllama.cli import text_files
+from pyllama.cli import terminal, text_files
 from pyllama.cli.tables.rows import Row, Table, named
 from pyllama.cli.text_files import Line
 from pyllama.errors import InvalidArgumentError
@@ -50,6 +50,8 @@ def read(lines: Iterator[Line], name: str, wanted: Collection[str], *, has_tabs:
     if (header := next(itertools.islice(records, skipped, None), None)) is None:
         return Table(name, [], iter(()))
     columns = _columns(header, name)
+    if skipped:
+        terminal.note(f"Skipping what is above the header on {header.place} of {name}.")
     return Table(name, columns, (_row(each, columns) for each in records), has_header=True)
 
 

@@ -67,7 +67,7 @@ def _peeked(pieces: Iterator[str]) -> tuple[str, Iterator[str]]:
 def _guessed(first: str, wanted: Collection[str]) -> str:
     if _JSON_START.match(first):
         return "json"
-    return "csv" if delimited.HEADER.fullmatch(first) or set(wanted) - {LONE} else "text"
+    return "csv" if delimited.HEADER.fullmatch(first) or wanted else "text"
 
 
 def _plain(line: Line) -> Row:

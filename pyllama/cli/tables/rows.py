@@ -32,11 +32,20 @@ class Row(NamedTuple):
         if self.problem:
             raise InvalidArgumentError(self.problem)
 
-    def text(self, name: str) -> str:
+    def cell(self, name: str) -> Any:
         self.require_sound()
         if (column := name if name in self.cells else named(name, self.cells)) is None:
             raise InvalidArgumentError(f"it has no column {name!r}, only {listed(self.cells)}")
-        return as_text(self.cells[column])
+        return self.cells[column]
+
+    def text(self, name: str) -> str:
+        """A cell that holds many values is most likely a whole table, in a shape that is not read."""
+        if isinstance(value := self.cell(name), dict | list):
+            kind = "an object" if isinstance(value, dict) else "a list"
+            raise InvalidArgumentError(
+                f"its {name!r} is {kind}, and not a text. A table in JSON has an object for each row"
+            )
+        return as_text(value)
 
     def blamed(self, problem: object) -> str:
         is_named = str(problem).startswith(f"{self.place} ")

@@ -1,7 +1,7 @@
 """Writes rows, each of the input's cells and of its results, in the format that a name asks for."""
 
 import codecs
-import csv
+import itertools
 import json
 import pickle
 import re
@@ -15,6 +15,7 @@ from pyllama.cli.tables.rows import Cells, as_json, as_text, beside, joined
 from pyllama.errors import InvalidArgumentError
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]\s*\S")
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 _NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
 
 
@@ -139,10 +140,11 @@ class _Columns(Writer):
 
     def _write_text(self, columns: Mapping[str, object]) -> None:
         """Without the byte-order mark, Excel would garble all that is not ASCII."""
-        text = codecs.getwriter("utf-8-sig")(self._file, "backslashreplace")
-        writer = csv.writer(text, delimiter="\t" if self._kind == "tsv" else ",")
-        writer.writerow(map(_cell, columns))
-        writer.writerows(map(_cell, row) for row in self._rows())
+        self._file.write(codecs.BOM_UTF8)
+        delimiter = "\t" if self._kind == "tsv" else ","
+        for row in itertools.chain([list(columns)], self._rows()):
+            line = delimiter.join(map(_cell, row)) + "\r\n"
+            self._file.write(line.encode(errors="backslashreplace"))
 
     def _rows(self) -> Iterator[list[Any]]:
         self._waiting.seek(0)
@@ -157,4 +159,6 @@ def _kinds_of(value: object) -> list[type]:
 
 
 def _cell(value: object) -> str:
-    return inert(as_text(value).replace("\0", "\ufffd"))  # readers stop at a NUL
+    """`csv` quotes only for its own delimiter, and a spreadsheet may part cells at all three."""
+    text = inert(as_text(value).replace("\0", "\ufffd"))  # readers stop at a NUL
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
