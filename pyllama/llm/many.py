@@ -178,7 +178,7 @@ class Run:
         for index in range(self._given, max(replies, default=-1) + 1):
             if index not in replies and not self._keep_errors:
                 return
-            yield self._outcomes.pop(index, None) or OutputError("it was interrupted")
+            yield self._outcomes.pop(index, OutputError("it was interrupted"))
 
     def _blamed(self, index: int) -> Exception:
         error = cast(Exception, self._outcomes.pop(index))

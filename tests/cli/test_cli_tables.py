@@ -104,6 +104,7 @@ def test_an_array_reads_as_json_does(rows, indent):
 
 def test_looser_habits_are_read():
     assert [row.cells for row in read("sep=|\na|b\n1,5|2\n", "t.csv")] == [{"a": "1,5", "b": "2"}]
+    assert read('a, b\n1, "2, 3"\n', "t.csv")[0].cells == {"a": "1", "b": "2, 3"}
     unquoted = read('a\tb\n"Hi" she said\t1\n"open\t2\nc\t3\n', "t.tsv")
     assert [row.cells["a"] for row in unquoted] == ['"Hi" she said', '"open', "c"]
     assert [row.cells for row in read("text\nHello, world\n", "t.csv")] == [
@@ -289,6 +290,10 @@ def test_another_column_may_change_for_nothing_and_an_edited_output_is_safe(batc
     Path("p.csv.resume").write_text("mine")
     assert "in the way" in batch("-o", "p.csv", stdin="a").refusal
     assert Path("o.csv").read_text() == Path("p.csv.resume").read_text() == "mine"
+    Path("o.csv").rename("q.csv")
+    Path("o.csv").touch()
+    assert (batch(*flags, stdin="note,body\ny,a\n").status, asked) == (0, ["a"])
+    assert "not written by this command" in batch("-o", "q.csv", stdin="a").refusal
 
 
 def test_embeddings_resume(cli, asked, monkeypatch):

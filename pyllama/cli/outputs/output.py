@@ -43,8 +43,11 @@ class Output:
             self.file.seek(0)
             if (rows := self.store.fact("outputs", {}).get(_content(self.file))) is None:
                 raise InvalidArgumentError(
-                    f"{self.path} was not written by this command, or has been edited since, or "
-                    f"has lost {self.store.path.name}. {ELSEWHERE}"
+                    f"{self.path} has been edited. To go on with its results, rename it and put an "
+                    "empty file in its place"
+                    if len(self.store)
+                    else f"{self.path} was not written by this command, or has lost "
+                    f"{self.store.path.name}. {ELSEWHERE}"
                 )
             self.rows = rows
 

@@ -46,7 +46,9 @@ def read(lines: Iterator[Line], name: str, wanted: Collection[str], *, has_tabs:
     if sample and (declared := _DECLARED.fullmatch(sample[0].text.strip())):
         delimiters, sample = declared[1], sample[1:]
     delimiter, skipped = _layout(sample, delimiters, wanted, name)
-    records = _records(itertools.chain(sample, lines), delimiter)
+    later = [cell for each in _sampled(sample, delimiter)[skipped:][:1] for cell in each.cells[1:]]
+    is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)  # as in `id, body`
+    records = _records(itertools.chain(sample, lines), delimiter, is_spaced=is_spaced)
     if (header := next(itertools.islice(records, skipped, None), None)) is None:
         return Table(name, [], iter(()))
     columns = _columns(header, name)
@@ -109,7 +111,9 @@ def _require_no_title(records: list[_Record], name: str) -> None:
                 )
 
 
-def _records(lines: Iterable[Line], delimiter: str) -> Iterator[_Record]:
+def _records(
+    lines: Iterable[Line], delimiter: str, *, is_spaced: bool = False
+) -> Iterator[_Record]:
     """Those that are not empty."""
     upcoming, again, taken = iter(lines), deque[Line](), list[Line]()
 
@@ -118,7 +122,7 @@ def _records(lines: Iterable[Line], delimiter: str) -> Iterator[_Record]:
             taken.append(line)
             yield line.raw.replace("\0", "\udc80") + "\n"  # Python 3.10's reader stops at a NUL
 
-    reader = csv.reader(fed(), delimiter=delimiter, strict=True)
+    reader = csv.reader(fed(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     while True:
         try:
             cells = next(reader, None)

@@ -63,7 +63,7 @@ def write(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    simple = [
+    simple: list[tuple[set[type], Any]] = [
         ({str}, pa.string()),
         ({bool}, pa.bool_()),
         ({int}, pa.int64()),
