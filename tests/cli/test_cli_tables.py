@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from encoders.tiny_heads import bert_file, bert_head_file
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import pyllama as pl
@@ -72,7 +72,7 @@ def asked(monkeypatch):
 CELLS = st.text('ab,;\t"\n \u00e9{}')
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(max_examples=300)
 @given(
     st.integers(1, 3).flatmap(
         lambda n: st.lists(st.lists(CELLS, min_size=n, max_size=n), min_size=1)
@@ -84,6 +84,7 @@ CELLS = st.text('ab,;\t"\n \u00e9{}')
     ),
     st.sampled_from(["", "\ufeff"]),
 )
+@example([["a"]], ",", "\n", [["Tickets", "", ""], ["", "", ""]], "")
 def test_a_table_reads_the_same_however_it_was_saved(rows, delimiter, end, title, mark):
     header = ["Body", "id", "note"][: len(rows[0])]
     text = as_csv([*title, header, [], *rows], delimiter=delimiter, lineterminator=end)
@@ -93,7 +94,6 @@ def test_a_table_reads_the_same_however_it_was_saved(rows, delimiter, end, title
     ]
 
 
-@settings(derandomize=True)
 @given(
     st.lists(st.dictionaries(CELLS, CELLS | st.integers() | st.just("x" * 5000))),
     st.sampled_from([None, 1]),
@@ -191,7 +191,7 @@ def test_a_pipe_is_a_table_if_a_flag_names_a_column(batch, asked):
     assert asked == ["a, b", "Say c", "Say d, e"]
 
 
-@settings(derandomize=True, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(st.text('a1=+-@,;\t"\n '), min_size=2, max_size=2), st.sampled_from(["csv", "tsv"]))
 def test_no_cell_is_a_formula_even_where_any_delimiter_parts_cells(cells, kind):
     with tempfile.NamedTemporaryFile() as file:

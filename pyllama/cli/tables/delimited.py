@@ -45,43 +45,40 @@ def read(lines: Iterator[Line], name: str, wanted: Collection[str], *, has_tabs:
     delimiters = "\t" if has_tabs else ",;\t"
     if sample and (declared := _DECLARED.fullmatch(sample[0].text.strip())):
         delimiters, sample = declared[1], sample[1:]
-    delimiter, skipped = _layout(sample, delimiters, wanted, name)
-    later = [cell for each in _sampled(sample, delimiter)[skipped:][:1] for cell in each.cells[1:]]
+    delimiter, rest = _layout(sample, delimiters, wanted, name)
+    later = [cell for each in _sampled(rest, delimiter)[:1] for cell in each.cells[1:]]
     is_spaced = bool(later) and all(cell.startswith(" ") for cell in later)  # as in `id, body`
-    records = _records(itertools.chain(sample, lines), delimiter, is_spaced=is_spaced)
-    if (header := next(itertools.islice(records, skipped, None), None)) is None:
+    records = _records(itertools.chain(rest, lines), delimiter, is_spaced=is_spaced)
+    if (header := next(records, None)) is None:
         return Table(name, [], iter(()))
     columns = _columns(header, name)
-    if skipped:
+    if len(rest) < len(sample):
         terminal.note(f"Skipping what is above the header on {header.place} of {name}.")
     return Table(name, columns, (_row(each, columns) for each in records), has_header=True)
 
 
 def _layout(
     sample: list[Line], delimiters: str, wanted: Collection[str], name: str
-) -> tuple[str, int]:
-    """The delimiter, and how many records are above the header."""
+) -> tuple[str, list[Line]]:
+    """The delimiter, and the sample from its header on."""
     tried = {each: _sampled(sample, each) for each in delimiters}
     headers = [
-        (record.width, delimiter, index)
+        (delimiter, record)
         for delimiter, records in tried.items()
         for index, record in enumerate(records)
         if wanted and _is_header(record, records[:index], wanted)
     ]
-    firsts = [(records[0].width, delimiter, 0) for delimiter, records in tried.items() if records]
-    width, delimiter, index = max(headers or firsts, key=lambda each: each[0], default=(0, ",", 0))
-    if width != 1:
-        return (delimiter if width else delimiters[0]), index
-    for records in () if headers else tried.values():
-        _require_no_title(records, name)
-    is_padded = any(
-        len(records) > index and records[index].width == 1 < len(records[index].cells)
-        for records in tried.values()
+    firsts = [(delimiter, records[0]) for delimiter, records in tried.items() if records]
+    if not firsts:
+        return delimiters[0], sample
+    delimiter, header = max(
+        headers or firsts, key=lambda each: (each[1].width, len(each[1].cells))
     )
-    if is_padded:
-        return max(tried, key=lambda each: sum(len(r.cells) for r in tried[each][:1])), index
+    rest = sample[sample.index(header.lines[0]) :]
+    for records in tried.values() if header.width == 1 and not headers else ():
+        _require_no_title(records, name)
     # With one column, a program that parts cells by semicolons leaves commas unquoted.
-    return _NO_DELIMITER, index
+    return delimiter if len(header.cells) > 1 else _NO_DELIMITER, rest
 
 
 def _sampled(sample: list[Line], delimiter: str) -> list[_Record]:
