@@ -10,6 +10,7 @@ from typing import Any
 
 from pyllama._base import checks, machine
 from pyllama._base.progress import Progress
+from pyllama._base.reprs import described
 from pyllama.core.context.inspection import InspectSettings
 from pyllama.core.model.footprint import HOST
 from pyllama.core.model.settings import TaskSettings
@@ -91,6 +92,12 @@ class LLMPool(Closeable):
         self._counting, self._loading = threading.Lock(), threading.Lock()
         self._closed = False
 
+    def __repr__(self) -> str:
+        loaded = self.loaded
+        return described(
+            self, *(f"{name!r}{' (loaded)' * (name in loaded)}" for name in self.names)
+        )
+
     @property
     def loaded(self) -> dict[str, LLM]:
         """Those that are in memory now. Without a lease, one may be closed at any moment."""
@@ -160,7 +167,7 @@ class LLMPool(Closeable):
 
     def _is_short_for(self, place: _Place) -> bool:
         sizes: dict[str, Any] = {
-            name: self._settings.get(name) for name in ("n_ctx", "cache_tokens")
+            name: self._settings.get(name) for name in ("n_ctx", "cache_tokens", "adapters")
         }
         settings = InspectSettings(swa_full=False) | checks.part(self._settings, InspectSettings)
         info = inspect(place.path, n_seq=min(self.parallel, 2), **sizes, **settings)
