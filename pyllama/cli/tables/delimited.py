@@ -71,9 +71,7 @@ def _layout(
     firsts = [(delimiter, records[0]) for delimiter, records in tried.items() if records]
     if not firsts:
         return delimiters[0], sample
-    delimiter, header = max(
-        headers or firsts, key=lambda each: (each[1].width, len(each[1].cells))
-    )
+    delimiter, header = max(headers or firsts, key=lambda each: (each[1].width, len(each[1].cells)))
     rest = sample[sample.index(header.lines[0]) :]
     for records in tried.values() if header.width == 1 and not headers else ():
         _require_no_title(records, name)
