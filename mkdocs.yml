@@ -60,6 +60,7 @@ nav:
       - guides/encoders.md
       - guides/speech.md
       - guides/command-line.md
+      - guides/tables.md
       - guides/server.md
       - guides/backends.md
       - guides/memory.md

@@ -70,10 +70,14 @@ def computes_on_cpu(model: ModelFile, params: Pointer) -> bool:
     return not is_all_away or bool(kept and kept[0].pattern)
 
 
-def layout(params: Pointer) -> str:
+def layout(model: Header, params: Pointer) -> str:
     """The parameters that decide what the memory holds for given tokens."""
     names = (name for name in dir(params) if name.startswith(_SHAPES_MEMORY))
-    return " ".join(f"{name}={getattr(params, name)}" for name in names)
+    spelled = [f"{name}={getattr(params, name)}" for name in names]
+    if "rope_factors_long.weight" in model.tensors:  # LongRoPE's depend on the size of the pool
+        original = model.metadata.get(f"{model.architecture}.rope.scaling.original_context_length")
+        spelled.append(f"long={params.n_ctx > (original or model.n_ctx_train)}")
+    return " ".join(spelled)
 
 
 def _round_up(number: int, step: int) -> int:
