@@ -1,5 +1,6 @@
 // Runs the engine's samplers on a row of logits, showing them only the candidates that can matter.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <deque>
 
@@ -35,8 +36,20 @@ class Chain {
         for (Address stage : stages) stages_.push_back(borrow<llama_sampler>(stage));
     }
 
+    size_t size() const { return stages_.size(); }
+
+    // The same chain, where it now stands, over clones of its samplers.
+    Chain over(const std::vector<Address> &clones) const {
+        Chain twin(clones, edits_, biased_, window_, head_);
+        twin.recent_ = recent_;
+        twin.picks_ = picks_;
+        if (std::string_view(llama_sampler_name(stages_.back())) == "adaptive-p") twin.repeat_draws();
+        return twin;
+    }
+
     llama_token select(Logits logits) {
         const llama_token_data_array array = apply(logits);
+        ++picks_[array.size > 1];
         if (array.selected < 0 || static_cast<size_t>(array.selected) >= array.size) {
             throw std::domain_error("no token was selected");
         }
@@ -66,6 +79,18 @@ class Chain {
     }
 
   private:
+    // That sampler's clone starts its random stream again. Picks that are not accepted only move it on.
+    void repeat_draws() {
+        for (size_t size = 1; size <= picks_.size(); ++size) {
+            for (size_t pick = 0; pick < picks_[size - 1]; ++pick) {
+                llama_token_data blanks[] = {{0, 0, 0}, {1, 0, 0}};
+                llama_token_data_array array{blanks, size, -1, false};
+                llama_sampler_apply(stages_.back(), &array);
+                llama_sampler_accept(stages_.back(), 2);
+            }
+        }
+    }
+
     llama_token_data_array apply(Logits logits) {
         head_ && head_ + biased_.size() + recent_.size() < logits.size / 16 ? gather_few(logits) : gather_all(logits);
         llama_token_data_array array{candidates_.data(), candidates_.size(), -1, false};
@@ -98,6 +123,7 @@ class Chain {
     std::vector<llama_token> biased_;
     size_t window_, head_;
     std::deque<llama_token> recent_;
+    std::array<size_t, 2> picks_{};  // from one candidate, which may take no random number, and from more
     Candidates candidates_;
 };
 
@@ -124,6 +150,8 @@ auto on_row(Chain &chain, const py::buffer &row) {
 void bind_sampling(py::module_ &module) {
     py::class_<Chain>(module, "Chain", py::module_local())
         .def(py::init<const std::vector<Address> &, size_t, std::vector<llama_token>, size_t, size_t>())
+        .def("__len__", &Chain::size)
+        .def("over", &Chain::over)
         .def("select", on_row<&Chain::select>)
         .def("filter", on_row<&Chain::filter>)
         .def("reach", &Chain::reach)

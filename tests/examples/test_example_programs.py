@@ -71,6 +71,24 @@ def test_a_beam_that_ends_keeps_its_place(beam_search):
         assert_same(beams, plain_beam_search(model, prompt, 3, 5))
 
 
+def test_a_wide_search_within_a_grammar_is_exhaustive(beam_search, model):
+    """Every way to spell each text, and then to end it."""
+    texts, vocab, prompt = [b"on", b"no", b"not"], model.vocab, list(range(310, 320))
+    pieces = {t: p for t, p in enumerate(vocab.pieces) if p and any(p in text for text in texts)}
+
+    def spellings(total, tokens, text):
+        [row] = fresh_logprobs(model, prompt + tokens)
+        if text in texts:
+            yield from ((total + row[end], [*tokens, end]) for end in vocab.end_tokens)
+        for token, piece in pieces.items():
+            if any(each.startswith(text + piece) for each in texts):
+                yield from spellings(total + row[token], [*tokens, token], text + piece)
+
+    expected = sorted(spellings(0, [], b""), reverse=True)
+    assert len(expected) > 20
+    assert_same(beam_search(model, prompt, len(expected), 4, 'root ::= "on" | "no" "t"?'), expected)
+
+
 def test_beam_search_prints_the_likeliest_first(run):
     lines = run("beam_search", SMOLLM, "The capital of France is", "--width=3", "--steps=2")
     logprobs = [float(line.split()[0]) for line in lines]

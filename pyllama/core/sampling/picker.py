@@ -1,5 +1,6 @@
 """Picks tokens from logits, through a chain of the engine's samplers and Python functions."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from pyllama.errors import EngineError, InvalidArgumentError
 Function = Callable[[Floats, Sequence[int]], object]
 """Takes the logits and the tokens sampled so far, and edits the logits in place."""
 Mask = Callable[[Floats, Reach], object]
+_Step = _native.Chain | GrammarState | Function
 
 _INFILL_CANDIDATES = 1024  # it compares every pair
 
@@ -37,7 +39,7 @@ class Picker:
         biased = (token for s in stages if isinstance(s, known.LogitBias) for token in s.biases)
         self.smallest_vocabulary = 1 + max(biased, default=0)
         self.history: list[int] = []
-        model = None if self.vocab is None else model_of(self.vocab)
+        self._model = model = None if self.vocab is None else model_of(self.vocab)
         with model.lock if model else nullcontext():
             chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
             self.handle = Handle("Sampler", chain, lib.llama_sampler_free, model)
@@ -52,21 +54,45 @@ class Picker:
             self.history = []
             self._build()
 
+    def cloned(self, stages: Sequence[Stage | Function]) -> "Picker":
+        """With its state. `stages` are its own, or the same with copies of the functions."""
+        with self._model.lock if self._model else nullcontext(), self.handle.lock:
+            twin, chain = copy.copy(self), lib.llama_sampler_clone(self.handle.pointer)
+            twin.handle = Handle("Sampler", chain, lib.llama_sampler_free, self._model)
+            clones = (
+                engine.address(lib.llama_sampler_chain_get(chain, i)) for i in itertools.count()
+            )
+            functions = (stage for stage in stages if not isinstance(stage, Stage))
+            steps: list[_Step] = []
+            for step in (*self._steps, self._chains[-1]):
+                if isinstance(step, _native.Chain):
+                    steps.append(step.over(list(itertools.islice(clones, len(step)))))
+                else:
+                    steps.append(
+                        step.cloned() if isinstance(step, GrammarState) else next(functions)
+                    )
+            vars(twin).update(_stages=stages, history=self.history.copy())
+        twin._take(steps)  # noqa: SLF001
+        return twin
+
     def _build(self) -> None:
         seed = int.from_bytes(os.urandom(4), "little") if self._seed is None else self._seed
         seed %= lib.LLAMA_DEFAULT_SEED  # that value would mean "random"
         picks = self._stages and isinstance(self._stages[-1], known.PICKERS)
-        self._steps: list[_native.Chain | GrammarState | Function] = []
-        self._choosing = False
+        steps: list[_Step] = []
         stages = self._stages if picks else (*self._stages, known.Dist())
         for is_native, group in itertools.groupby(stages, _joins_a_chain):
             run: list[Any] = [
                 creation.grammar(s) if isinstance(s, known.Grammar) else s for s in group
             ]
-            self._steps += [self._chain(run, seed)] if is_native else run
-        self._chains = [step for step in self._steps if isinstance(step, _native.Chain)]
-        self._grammars = [step for step in self._steps if isinstance(step, GrammarState)]
-        del self._steps[-1]  # the chain that picks
+            steps += [self._chain(run, seed)] if is_native else run
+        self._take(steps)
+
+    def _take(self, steps: list[_Step]) -> None:
+        self._chains = [step for step in steps if isinstance(step, _native.Chain)]
+        self._grammars = [step for step in steps if isinstance(step, GrammarState)]
+        self._steps = steps[:-1]  # without the chain that picks
+        self._choosing = False
 
     def _chain(self, stages: list[Stage], seed: int) -> _native.Chain:
         pointers: list[Pointer] = []
@@ -92,13 +118,7 @@ class Picker:
             finally:
                 self._choosing = was_choosing
 
-    def _run(
-        self,
-        step: _native.Chain | GrammarState | Function,
-        index: int,
-        row: Floats,
-        mask: Mask | None,
-    ) -> None:
+    def _run(self, step: _Step, index: int, row: Floats, mask: Mask | None) -> None:
         if isinstance(step, _native.Chain):
             _call(step.filter, row)
         elif isinstance(step, GrammarState):

@@ -1,6 +1,8 @@
 """A chain of stages, for a program's own loop or in place of a request's defaults."""
 
+import copy
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import ArrayLike
 
@@ -11,6 +13,9 @@ from pyllama.core.sampling.picker import Function, Picker
 from pyllama.core.sampling.stages import Stage
 from pyllama.errors import InvalidArgumentError
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 check_seed = checks.Integer(0, 2**64 - 1)
 
 
@@ -20,6 +25,9 @@ class Sampler(Resource):
     As a request's `sampler`, it replaces the defaults. Each request builds its own copy, so one can be
     shared. Options that are passed beside it still apply: biases, penalties and DRY before its stages,
     and the rest after them but before the pick.
+
+    `copy.copy` gives one that goes on from the same history, grammar and place in the random stream.
+    `copy.deepcopy` also copies those of its functions that are objects with a state of their own.
 
     Args:
         *stages: From `pyllama.samplers`, or functions of `(logits, history)` that edit the logits.
@@ -70,3 +78,20 @@ class Sampler(Resource):
     def reset(self) -> None:
         """Forget the history, and start the random stream again."""
         self._picker.reset()
+
+    def __copy__(self) -> "Self":
+        return self._fill(object.__new__(type(self)), vars(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Self":
+        twin = memo[id(self)] = object.__new__(type(self))
+        shared = (self._picker, self._handle, *(s for s in self.stages if isinstance(s, Stage)))
+        memo.update({id(each): each for each in shared})
+        return self._fill(twin, copy.deepcopy(vars(self), memo))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Sampler cannot be pickled; make another from its stages")
+
+    def _fill(self, twin: "Self", attributes: dict[str, Any]) -> "Self":
+        picker = self._picker.cloned(attributes["stages"])
+        vars(twin).update(attributes, _picker=picker, _handle=picker.handle)
+        return twin

@@ -1,5 +1,6 @@
 """A GBNF grammar's progress through one text, kept by the engine's sampler."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class GrammarState:
         trigger_tokens: Sequence[int] = (),
     ) -> None:
         gbnf.require_checkable(text)
-        self._size = len(vocab)
+        self._size, self._model = len(vocab), model_of(vocab)
         self._failure = ""
         with model_of(vocab).lock, engine.explained():
             arguments = (text, root, trigger_patterns, trigger_tokens)
@@ -58,6 +59,14 @@ class GrammarState:
                 raise InvalidArgumentError(f"the grammar cannot be used: {engine.reason()}")
             pointer = ffi.cast("struct llama_sampler *", self._address)
             self._handle = Handle("grammar", pointer, lib.llama_sampler_free, model_of(vocab))
+
+    def cloned(self) -> "GrammarState":
+        twin = copy.copy(self)
+        with self._model.lock, self._handle.lock:
+            pointer = lib.llama_sampler_clone(self._handle.pointer)
+            handle = Handle("grammar", pointer, lib.llama_sampler_free, self._model)
+        vars(twin).update(_handle=handle, _address=engine.address(pointer))
+        return twin
 
     def allows(self, token: int) -> bool:
         return self._call(_native.grammar_allows, token)
