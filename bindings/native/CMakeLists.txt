@@ -22,7 +22,7 @@ set_source_files_properties("${common}/fit.cpp" PROPERTIES  # see memory.cpp
 
 Python_add_library(_native MODULE WITH_SOABI
   module.cpp chat.cpp context.cpp grammar.cpp heads.cpp logits.cpp mapped_weights.cpp media.cpp memory.cpp
-  peg.cpp progress.cpp sampling.cpp cpu_lease.cpp vocab.cpp)
+  peg.cpp progress.cpp sampling.cpp tap.cpp cpu_lease.cpp vocab.cpp)
 target_include_directories(_native PRIVATE ../engine ../pybind11 "${ENGINE_SOURCE}/src")
 target_link_libraries(_native PRIVATE common mtmd)
 install(TARGETS _native DESTINATION pyllama/capi)

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_native, module) {
     bind_memory(module);
     bind_progress(module);
     bind_sampling(module);
+    bind_tap(module);
     bind_cpu_lease(module);
     bind_vocab(module);
 }

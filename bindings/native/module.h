@@ -35,5 +35,6 @@ void bind_media(py::module_ &module);
 void bind_memory(py::module_ &module);
 void bind_progress(py::module_ &module);
 void bind_sampling(py::module_ &module);
+void bind_tap(py::module_ &module);
 void bind_cpu_lease(py::module_ &module);
 void bind_vocab(py::module_ &module);

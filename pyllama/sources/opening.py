@@ -1,7 +1,7 @@
 """Opening or inspecting a model by any of its names."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 from pyllama._base import checks
 from pyllama._base.progress import Progress
 from pyllama.core.context.inspection import InspectSettings, ModelInfo
+from pyllama.core.layers import hidden_states
+from pyllama.core.model.adapters import Adapters, blend, scaled
 from pyllama.core.model.footprint import Needs
 from pyllama.core.model.model import ModelFile
 from pyllama.core.model.placement import Placement
-from pyllama.core.model.settings import ModelSettings
+from pyllama.core.model.settings import ComputeSettings, ModelSettings
+from pyllama.core.native.engine import Floats
 from pyllama.errors import InvalidArgumentError
 from pyllama.sources import Source, resolve
 from pyllama.sources.adapters.opening import DefaultAdapters, listed, weight_bytes
@@ -43,6 +46,44 @@ class Model(ModelFile):
         # Before a download that may take an hour.
         Placement(checks.checked(settings, ModelSettings, beside=["progress"]))
         super().__init__(resolve(source, progress=progress), progress=progress, **settings)
+
+    def hidden_states(
+        self,
+        text: str | Iterable[int],
+        layers: Iterable[int] | None = None,
+        *,
+        adapters: Adapters | None = None,
+        **settings: "Unpack[ComputeSettings]",
+    ) -> Floats:
+        """Give what passes between the layers, as float32 of shape `(layers, tokens, n_embd)`.
+
+        They are numbered as in transformers: 0 enters the first layer, `i` leaves the `i`th, and
+        `n_layer` leaves the last and has been through the final norm. Each call reads the text in a
+        context of its own, so threads and `LLM`s may use the model meanwhile.
+
+        Args:
+            text: A str, which is tokenized by `vocab.encode`, or token ids.
+            layers: Which to give, in that order: by default all. A negative one counts from the end.
+            adapters: As for a request. Those of an `LLM` do not apply unless you pass them.
+            **settings: See `ComputeSettings`. Here `n_ubatch` defaults to 128, and `swa_full` to False.
+
+        Raises:
+            UnsupportedError: The model is not decoder-only, or the engine does not show such a layer.
+            BackendError: There is not enough memory.
+            ContextFullError: The model has learned positions, and the text is longer than those.
+
+        Example:
+            ```python
+            first, last = model.hidden_states("The tide turned.", [1, -1])
+            assert last.shape[1] == model.n_embd
+            ```
+        """
+        checked = checks.checked(settings, ComputeSettings, beside=["layers", "adapters"])
+        ids = self.vocab.encode(text) if isinstance(text, str) else text
+        tokens = checks.token_ids("text", ids, len(self.vocab), "a str or token ids")
+        changes = blend(self, {} if adapters is None else scaled("adapters", adapters))
+        wanted = hidden_states.checked_layers(self, layers)
+        return hidden_states.read(self, tokens, wanted, changes, checked)
 
 
 def inspect(

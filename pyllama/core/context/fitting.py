@@ -39,7 +39,9 @@ class Blueprint(NamedTuple):
 
     def params(self, overrides: ContextSettings | None = None) -> Pointer:
         settings = self.settings | (overrides or {})
-        params = parameters.build(loaded(self.model).header, self.n_seq, self.cache_tokens, settings)
+        params = parameters.build(
+            loaded(self.model).header, self.n_seq, self.cache_tokens, settings
+        )
         # With less room than this, the engine aborts when it divides a batch.
         params.n_rs_seq = self.undo_depth if params.n_ubatch > 2 * (self.undo_depth + 1) else 0
         return params
