@@ -20,7 +20,7 @@ from pyllama.dialects.fields import (
     ResponseFormat,
     ToolDefinition,
 )
-from pyllama.dialects.keywords import chat_options, seed_of
+from pyllama.dialects.keywords import chat_options
 from pyllama.llm.keywords import RenderOptions
 from pyllama.llm.results import Chunk, Reply
 from pyllama.llm.stream import Stream
@@ -40,9 +40,8 @@ class Ask:
         lists = (m["content"] for m in self._messages if isinstance(m.get("content"), list))
         self.has_media = any(part.get("type") != "text" for parts in lists for part in parts)
 
-    def start(self, index: int) -> Stream[Any]:
-        seed = seed_of(self._request, index)
-        return self._llm.stream_chat(self._said(), seed=seed, **self._options)
+    def start(self) -> list[Stream[Any]]:
+        return self._llm.stream_chat(self._said(), n=self._request.n, **self._options)
 
     def count_tokens(self) -> int:
         shown = checks.part(self._options, RenderOptions)
@@ -120,8 +119,8 @@ class Blocks(Dialect):
         self._calls: list[Block] = []
         self._blanks = ""
 
-    def start(self, index: int) -> Stream[Any]:
-        return self._ask.start(index)
+    def start(self, prompt: int) -> list[Stream[Any]]:
+        return self._ask.start()
 
     def document(self, replies: list[Reply[Any]]) -> Json:
         [reply] = replies

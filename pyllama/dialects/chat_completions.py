@@ -21,8 +21,8 @@ class ChatCompletions(Choices):
         self._ask = Ask(request, caller)
         self.has_media = self._ask.has_media
 
-    def start(self, index: int) -> Stream[Any]:
-        return self._ask.start(index)
+    def start(self, prompt: int) -> list[Stream[Any]]:
+        return self._ask.start()
 
     def _whole(self, index: int, reply: Reply[Any]) -> Json:
         message: Json = {**reply.message, "refusal": None}

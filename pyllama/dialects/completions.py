@@ -8,7 +8,7 @@ from pyllama.core.text.vocab import Vocab, gap_markers
 from pyllama.dialects.dialect import LEAST_LOGPROB, Caller, Choices, OffLoop
 from pyllama.dialects.errors import invalid, unsupported
 from pyllama.dialects.fields import MAX_CHOICES, CompletionRequest, Json
-from pyllama.dialects.keywords import generation_options, seed_of
+from pyllama.dialects.keywords import generation_options
 from pyllama.llm.keywords import CacheOptions
 from pyllama.llm.prepare import require_room
 from pyllama.llm.results import Chunk, Logprob, Reply
@@ -52,10 +52,8 @@ class Completions(Choices):
         self._leads = [lead for lead in leads for _ in range(self._request.n)]
         self._spellers = [_Speller(self.llm.model.vocab, lead.length) for lead in self._leads]
 
-    def start(self, index: int) -> Stream[Any]:
-        prompt, choice = divmod(index, self._request.n)
-        seed = seed_of(self._request, choice)
-        return self.llm.stream_complete(self._prompts[prompt], seed=seed, **self._options)
+    def start(self, prompt: int) -> list[Stream[Any]]:
+        return self.llm.stream_complete(self._prompts[prompt], n=self._request.n, **self._options)
 
     async def _lead(self, prompt: _Prompt, off_loop: OffLoop) -> _Lead:
         request, llm, vocab = self._request, self.llm, self.llm.model.vocab

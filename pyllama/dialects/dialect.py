@@ -35,6 +35,7 @@ class Dialect(ABC):
     """One request, with the `count` of replies that it asks for, each known by its index."""
 
     has_media = False
+    prompts = 1
 
     def __init__(self, llm: LLM, count: int, *, is_streamed: bool) -> None:
         self.llm, self.count, self.is_streamed = llm, count, is_streamed
@@ -43,7 +44,8 @@ class Dialect(ABC):
         """Do what must come before the first `start`."""
 
     @abstractmethod
-    def start(self, index: int) -> Stream[Any]: ...
+    def start(self, prompt: int) -> list[Stream[Any]]:
+        """All the replies to one of its `prompts`."""
 
     @abstractmethod
     def document(self, replies: list[Reply[Any]]) -> Json: ...
@@ -71,7 +73,7 @@ class Choices(Dialect):
 
     def __init__(self, request: GenerationRequest, caller: Caller, prompts: int = 1) -> None:
         super().__init__(caller.llm, prompts * request.n, is_streamed=request.stream)
-        self._n = request.n
+        self.prompts, self._n = prompts, request.n
         self._has_usage_event = request.stream and request.stream_options.include_usage
         self._envelope: Json = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",

@@ -97,7 +97,12 @@ class ModelRequest(Fields):
 def _from_the_table(names: str) -> type[Fields]:
     """With the library's types. It checks their ranges itself."""
     hints = {name: get_args(GenerationOptions.__annotations__[name])[0] for name in names.split()}
-    lists = {"choices": List[str], "dry_sequence_breakers": List[str], "mirostat": int}
+    lists = {
+        "choices": List[str],
+        "dry_sequence_breakers": List[str],
+        "stop_token_ids": List[int],
+        "mirostat": int,
+    }
     fields: Json = {name: (hint | None, None) for name, hint in (hints | lists).items()}
     return create_model("Extensions", __base__=Fields, **fields)
 
@@ -106,7 +111,7 @@ _Extensions: Any = _from_the_table(
     """ignore_eos cache priority timeout confidence regex grammar top_k min_p typical_p top_n_sigma
     xtc_probability xtc_threshold dynatemp_range dynatemp_exponent repeat_penalty penalty_last_n
     dry_multiplier dry_base dry_allowed_length dry_penalty_last_n
-    mirostat_tau mirostat_eta adaptive_target adaptive_decay"""
+    mirostat_tau mirostat_eta adaptive_target adaptive_decay min_tokens"""
 )
 
 

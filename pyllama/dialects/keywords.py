@@ -21,6 +21,8 @@ def generation_options(request: GenerationRequest, tenant: str) -> Json:
     given = request.model_fields_set & PassedOn.model_fields.keys()
     # No reply shows a value or a call's error, and a stranger's schema can make each check slow.
     options: Json = {"validate": False} | {name: getattr(request, name) for name in given}
+    if request.seed is not None:
+        options["seed"] = request.seed % 2**64
     if tenant or request.cache_salt is not None:
         options["cache_salt"] = f"{tenant}:{request.cache_salt or ''}"
     if request.logit_bias:
@@ -31,11 +33,6 @@ def generation_options(request: GenerationRequest, tenant: str) -> Json:
     if request.response_format and request.response_format.type != "text":
         options["schema"] = _schema(request.response_format)
     return options
-
-
-def seed_of(request: GenerationRequest, choice: int) -> int | None:
-    """With one seed, all `n` choices would be the same."""
-    return None if request.seed is None else (request.seed + choice) % 2**64
 
 
 def chat_options(request: ChatRequest, tenant: str) -> Json:

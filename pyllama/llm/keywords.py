@@ -36,6 +36,12 @@ def _stops(name: str, value: Any) -> tuple[str, ...]:
     return stops
 
 
+def _stop_tokens(name: str, value: Any) -> tuple[int, ...]:
+    if len(tokens := checks.token_ids(name, value, checks.INT32_MAX)) > MAX_STOPS:
+        raise InvalidArgumentError(f"{name} takes at most {MAX_STOPS} token ids")
+    return tuple(tokens)
+
+
 def _bounded_text(name: str, value: Any) -> str:
     return checks.bounded(name, checks.text(name, value))
 
@@ -185,11 +191,21 @@ class GenerationOptions(SamplingOptions, CacheOptions, total=False):
 
     max_tokens: Annotated[int | None, Integer()]
     """By default, until `n_ctx` is full. 0 only reads the prompt into the cache."""
+    min_tokens: Annotated[int | None, Integer()]
+    """For that many, end tokens and `stop_token_ids` are banned and `stop` is not heeded: 0.
+
+    Reasoning counts. `max_tokens`, `n_ctx` and a constraint that allows no more still end the reply.
+    """
     stop: Annotated[str | Sequence[str] | None, _stops]
     """Up to 256 strings of 1,024 bytes. The first to be complete ends the reply.
 
     They match inside a token, in reasoning and in tool calls. A stream holds back text that might begin
     one, and `Reply.tokens` keeps the tokens that spelled it.
+    """
+    stop_token_ids: Annotated[Sequence[int] | None, _stop_tokens]
+    """Up to 256 tokens that end the reply, even with `ignore_eos`. That token is no part of it.
+
+    Unless it is an end token, it cuts a constrained answer short, as a stop string does.
     """
     ignore_eos: Annotated[bool, boolean]
     """Ban the end tokens: False."""

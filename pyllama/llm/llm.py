@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -41,6 +40,7 @@ from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.loading.setup import Draft
 from pyllama.llm.many import run_many
 from pyllama.llm.options import Options
+from pyllama.llm.research import perplexity, samples
 from pyllama.llm.results import Logprob, Reply, Score, Value
 from pyllama.llm.runner import Runner
 from pyllama.llm.status import Status, StatusStream, status_of
@@ -221,18 +221,39 @@ class LLM(Closeable):
         settings = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
         self._media.choose(projector, settings)
 
+    @overload
     def chat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """Answer a question or a history, through the model's chat template.
 
         Args:
             messages: A str, or a list of strs and media, for one user message; or a list of dicts such
                 as `{"role": "system", "content": "Be brief."}`, as in OpenAI's API.
+            n: Up to 1,024 gives a list of that many replies, even of one. Each is a request of its own,
+                and reply `i` uses `seed + i`. Unless `cache=False`, the prompt is read once.
             schema: A pydantic model, dataclass, TypedDict or other type, or a JSON Schema dict. The
                 answer is held to it, and is the reply's `value`.
             **options: `ChatOptions` has them all. The usual ones are `max_tokens` (until `n_ctx` is
@@ -258,20 +279,40 @@ class LLM(Closeable):
             assert llm.chat("Is Paris in France?", schema=bool).value in (True, False)
             ```
         """
-        return self.stream_chat(messages, schema=schema, **options).result()
+        return samples.results(self.stream_chat(messages, n=n, schema=schema, **options))
 
+    @overload
     def complete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value]]: ...
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """Continue a text, with no template. It returns and raises as `chat` does.
 
         Args:
             prompt: A str, which gets BOS if the model uses one; a `Raw` str; a `Prompt`; token ids; or
                 a list of strs and media.
+            n: As for `chat`.
             schema: As for `chat`, though the model is not shown it.
             **options: See `CompleteOptions`.
 
@@ -280,39 +321,97 @@ class LLM(Closeable):
             print(llm.complete("The capital of France is", max_tokens=4).text)
             ```
         """
-        return self.stream_complete(prompt, schema=schema, **options).result()
+        return samples.results(self.stream_complete(prompt, n=n, schema=schema, **options))
 
+    @overload
     async def achat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """As `chat`, in an event loop. Cancelling the task cancels the request."""
-        return await self.stream_chat(messages, schema=schema, **options).aresult()
+        return await samples.aresults(self.stream_chat(messages, n=n, schema=schema, **options))
 
+    @overload
     async def acomplete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value]]: ...
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """As `complete`, in an event loop."""
-        return await self.stream_complete(prompt, schema=schema, **options).aresult()
+        return await samples.aresults(self.stream_complete(prompt, n=n, schema=schema, **options))
 
+    @overload
     def stream_chat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Stream[Value]:
+    ) -> Stream[Value]: ...
+    @overload
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Stream[Value]]: ...
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Value] | list[Stream[Value]]:
         """As `chat`, and return at once. In an event loop, a bad prompt raises when it is read.
 
         Returns:
-            A `Stream` of chunks, for `for` or `async for`. Its `result()` is the whole reply.
+            A `Stream` of chunks, for `for` or `async for`. Its `result()` is the whole reply. With
+            `n`, a list of them.
 
         Example:
             ```python
@@ -320,19 +419,38 @@ class LLM(Closeable):
                 print(chunk.text, end="")
             ```
         """
-        return self._chat(messages, Options().updated({**options, "schema": schema}))
+        own = Options().updated({**options, "schema": schema})
+        return samples.started(self._chat, messages, n, own, self._runner.defaults)
 
+    @overload
     def stream_complete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Stream[Value]:
+    ) -> Stream[Value]: ...
+    @overload
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Stream[Value]]: ...
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Stream[Value] | list[Stream[Value]]:
         """As `stream_chat`, for `complete`."""
-        return self._complete(
-            prompt, Options().updated({**options, "schema": schema}, CompleteOptions)
-        )
+        own = Options().updated({**options, "schema": schema}, CompleteOptions)
+        return samples.started(self._complete, prompt, n, own, self._runner.defaults)
 
     @overload
     def chat_many(
@@ -593,15 +711,34 @@ class LLM(Closeable):
             [prefix + tokenizer.continuation(t) for t in tails], len(prefix), options
         )
 
-    def perplexity(self, text: PromptLike, **options: Unpack[CacheOptions]) -> float:
-        """Give a text's perplexity over every token but the first, which is BOS if the model has one.
+    def perplexity(
+        self,
+        text: PromptLike,
+        *,
+        window: int | None = None,
+        progress: Progress = False,
+        **options: Unpack[CacheOptions],
+    ) -> float:
+        """Give a text's perplexity. If it fits in `n_ctx`, that is over every token but the first.
 
-        The options and the errors are as for `score`.
+        A longer one is measured as `llama-perplexity` does. It is cut into windows, and what is left
+        over is dropped. BOS replaces each one's first token, if the model uses it, and the tokens after
+        its middle are scored.
+
+        Args:
+            text: Up to 64 MiB of text, or token ids.
+            window: Tokens in a window, up to `n_ctx`, which is the default. If given, any text is cut.
+            progress: True for a bar, or a function of the fraction done.
+            **options: `cache`, which for windows is False by default, and `cache_salt`.
+
+        Raises:
+            InvalidArgumentError: The text is shorter than `window`, or has no token to score.
+            UnsupportedError: The model is an encoder-decoder.
         """
-        [(logprob, each)] = self._scores(
-            [self._runner.renderer().tokenizer.prompt(text)], 1, options
-        )
-        return math.exp(min(-logprob / len(each), 700))
+        own = checks.checked(options, CacheOptions, beside=["window", "progress"])
+        with reporting(progress, "Scoring") as report:
+            renderer = self._runner.renderer()
+            return perplexity.of_text(text, window, own, renderer, self._scores, report)
 
     async def alogprobs(
         self, tokens: Iterable[int], *, top: int = 0, **options: Unpack[CacheOptions]

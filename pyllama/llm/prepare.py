@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from pyllama._base import checks
 from pyllama.chat.calls.retyping import Misread
 from pyllama.chat.markup import frame_between
 from pyllama.chat.messages import Message, decoded
@@ -99,6 +100,8 @@ def _request(
         if count > traits.n_ubatch:
             message = f"an image's {count} tokens need one step, and n_ubatch is {traits.n_ubatch}"
             raise ContextFullError(message, count, traits.n_ubatch)
+    stop_tokens = checks.token_ids("stop_token_ids", limits.stop_token_ids, len(model.vocab))
+    banned = model.vocab.end_tokens.difference(stop_tokens) if limits.ignore_eos else frozenset()
     return Request(
         tokens if traits.first_token is None else [traits.first_token],
         cache=options.handling.cache and not traits.has_encoder,
@@ -106,9 +109,7 @@ def _request(
         spans=spans,
         source=tokens if traits.has_encoder else (),
         limits=replace(limits, stop=(*limits.stop, *stops)),
-        picker=picker_for(
-            options.sampling, model.metadata, model.vocab, bans_ends=limits.ignore_eos
-        ),
+        picker=picker_for(options.sampling, model.metadata, model.vocab, banned=banned),
         constraint=constraint,
         visible=_visible(options, markup, renderer),
     )

@@ -124,9 +124,9 @@ class Reply(Generic[Value]):
     logprobs: list[Logprob] | None = field(repr=False)
     """One for each of `tokens`, or None unless they were asked for."""
     end_logprob: Logprob | None = field(repr=False)
-    """That of the end token, if one ended the reply."""
+    """That of the end token or stop token, if one ended the reply."""
     stop: str | None = field(repr=False)
-    """The stop string that ended it, if one did."""
+    """The stop string that ended it, or the spelling of one of `stop_token_ids` that is no end token."""
     confidence: dict[str, float] | None = field(repr=False)
     """With `confidence=True`, for each leaf of a whole answer, by its JSON Pointer such as `"/age"`.
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 from pyllama._base import checks
 from pyllama.core.sampling import stages
@@ -24,7 +24,7 @@ _RECOMMENDED = {  # option: its key under general.sampling
 
 
 def picker_for(
-    given: SamplingOptions, metadata: Mapping[str, object], vocab: Vocab, *, bans_ends: bool
+    given: SamplingOptions, metadata: Mapping[str, object], vocab: Vocab, *, banned: Set[int]
 ) -> Picker:
     custom, seed = given.get("sampler"), given.get("seed")
     own: list[Stage | Function]
@@ -42,7 +42,7 @@ def picker_for(
     # These never drop the best token, so at a temperature of 0 only that one matters.
     if options.get("temperature") == 0 and not pickers and all(map(_keeps_the_best, filters)):
         filters, pickers = [], [stages.Greedy()]
-    picker = Picker([*_edits(options, vocab, bans_ends), *own, *filters, *pickers], seed)
+    picker = Picker([*_edits(options, vocab, banned), *own, *filters, *pickers], seed)
     if (token := picker.smallest_vocabulary - 1) >= len(vocab):
         raise checks.invalid("a biased token", f"from 0 to {len(vocab) - 1}", token)
     if picker.vocab is not None and len(picker.vocab) != len(vocab):
@@ -66,8 +66,8 @@ def _keeps_the_best(stage: Stage) -> bool:
     return not (varies or isinstance(stage, stages.Typical | stages.Xtc))
 
 
-def _edits(options: SamplingOptions, vocab: Vocab, bans_ends: bool) -> Iterator[Stage]:
-    banned = vocab.suppressed_tokens | (vocab.end_tokens if bans_ends else set())
+def _edits(options: SamplingOptions, vocab: Vocab, banned: Set[int]) -> Iterator[Stage]:
+    banned = vocab.suppressed_tokens | banned
     if biases := {**(options.get("logit_bias") or {}), **dict.fromkeys(banned, -math.inf)}:
         yield stages.LogitBias(biases)
     amounts = (

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from time import perf_counter
 
 from pyllama.core.media.projector import Span
 from pyllama.core.native.engine import Floats
+from pyllama.core.text.grammar import Reach
 from pyllama.core.text.vocab import Vocab
 from pyllama.errors import ContextFullError, InvalidArgumentError
 from pyllama.runtime.channel import Channel, Piece, Reason
@@ -27,6 +29,7 @@ class Generation(Job):
         self._stops = StopFilter([stop.encode() for stop in limits.stop])
         self._picker.accept([token for token in self.tokens if token >= 0], prompt=True)
         self._end = self.n_prompt + (math.inf if limits.max_tokens is None else limits.max_tokens)
+        self._earliest_end = self.n_prompt + limits.min_tokens
         keep = min(self.n_prompt, n_ctx // 2) if limits.keep_tokens is None else limits.keep_tokens
         self._keep = max(min(keep, n_ctx - 2), int(self.tokens[0] == vocab.bos))
         self._is_full = limits.context_shift and self.n_prompt >= n_ctx
@@ -41,8 +44,7 @@ class Generation(Job):
             self.channel.on_change()
         if self.wanted == len(self.tokens) < self.max_length:
             if (token := self._sample(logits)) in self._vocab.end_tokens:
-                if self._limits.logprobs is not None:
-                    tally.end = token, likelihood(logits, token, self._limits.logprobs)
+                self._note_end(token, logits)
                 if self.request.answer:
                     self.request.answer.weigh(token, logits)
                 self._finish("stop")
@@ -59,6 +61,9 @@ class Generation(Job):
             self._emit_known(None)
 
     def _sample(self, logits: Floats) -> int:
+        if len(self.tokens) < self._earliest_end:
+            with suppress(InvalidArgumentError):  # nothing but an end may be left
+                return self._picker.choose(logits, self._mask_ends)
         if self._constraint is None:
             return self._picker.choose(logits)
         try:
@@ -69,6 +74,15 @@ class Generation(Job):
                 if self._constraint.allows(end):
                     return end
             raise
+
+    def _mask_ends(self, logits: Floats, reach: Reach) -> None:
+        logits[[*self._vocab.end_tokens, *self._limits.stop_token_ids]] = -math.inf
+        if self._constraint:
+            self._constraint.mask(logits, reach)
+
+    def _note_end(self, token: int, logits: Floats | None) -> None:
+        if self._limits.logprobs is not None and logits is not None:
+            self.channel.tally.end = token, likelihood(logits, token, self._limits.logprobs)
 
     def _append(self, token: int, logits: Floats | None = None) -> None:
         if self.request.answer:
@@ -91,7 +105,10 @@ class Generation(Job):
         while self.wanted < len(self.tokens) and (
             self._limits.logprobs is None or logits is not None
         ):
-            self._emit(self.tokens[self.wanted], logits)
+            token, may_stop = self.tokens[self.wanted], self.wanted >= self._earliest_end
+            if may_stop and token in self._limits.stop_token_ids:
+                return self._stop_at(token, logits)
+            self._emit(token, logits, may_stop=may_stop)
             self.wanted, logits = self.wanted + 1, None
             if self._stops.found is not None:
                 self.channel.tally.stop = self._stops.found
@@ -104,11 +121,19 @@ class Generation(Job):
         self._is_full = self._limits.context_shift and self.max_length < self._end
         return None if self._is_full else self._finish("length")
 
-    def _emit(self, token: int, logits: Floats | None) -> None:
+    def _stop_at(self, token: int, logits: Floats | None) -> None:
+        self._note_end(token, logits)
+        if self._vocab.has_text:  # a token may be part of a character
+            spelled = self._vocab.piece(token, special=True).decode(errors="replace")
+            self.channel.tally.stop = spelled.encode()
+        self._finish("stop")
+
+    def _emit(self, token: int, logits: Floats | None, *, may_stop: bool) -> None:
         vocab, top, stops = self._vocab, self._limits.logprobs, self._stops
         data = vocab.piece(token, special=token in self.request.visible) if vocab.has_text else b""
         likelihoods = () if top is None or logits is None else (likelihood(logits, token, top),)
-        self.channel.put(Piece(stops.feed(data), (token,), likelihoods, len(data), stops.held))
+        passed = stops.feed(data, may_stop=may_stop)
+        self.channel.put(Piece(passed, (token,), likelihoods, len(data), stops.held))
 
     def _finish(self, reason: Reason) -> None:
         if held := self._stops.flush():
@@ -128,6 +153,7 @@ class Generation(Job):
             ]
             self.wanted = self.n_prompt = len(self.tokens)
             self._end, self._is_full = self._end - len(dropped), False
+            self._earliest_end -= len(dropped)
             self.channel.tally.dropped_tokens += len(dropped)
             self._begin()
         return verdict

@@ -18,7 +18,9 @@ class Limits:
     """When a reply ends, and what is told of its tokens."""
 
     max_tokens: int | None = None
+    min_tokens: int = 0
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
     context_shift: bool = False

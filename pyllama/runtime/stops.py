@@ -15,12 +15,13 @@ class StopFilter:
         self.held = b""
         self.found: bytes | None = None
 
-    def feed(self, piece: bytes) -> bytes:
+    def feed(self, piece: bytes, *, may_stop: bool = True) -> bytes:
+        """Unless it `may_stop`, a stop that is complete within this piece is only text."""
         if not self._stops:
             return piece
         text, self.held = self.held + piece, b""
         matches = [(text.find(stop), stop) for stop in self._stops if stop in text]
-        if matches:
+        if matches and may_stop:
             start, self.found = min(matches, key=lambda m: (m[0] + len(m[1]), m[0]))
             return text[:start]
         start = min(_possible_start(text, stop) for stop in self._stops)

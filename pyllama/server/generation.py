@@ -52,10 +52,10 @@ async def _start(dialect: Dialect, visit: Visit[LLM], running: ExitStack) -> lis
     So when there are several, a bad one is found before any other's first token is sent.
     """
     if visit.is_small and not dialect.has_media and dialect.count == 1:
-        return [running.enter_context(dialect.start(0))]
+        return [running.enter_context(stream) for stream in dialect.start(0)]
     prepared = functools.partial(visit.service.prepared, has_media=dialect.has_media)
-    starts = (functools.partial(dialect.start, index) for index in range(dialect.count))
-    return [running.enter_context(await prepared(start)) for start in starts]
+    starts = (functools.partial(dialect.start, prompt) for prompt in range(dialect.prompts))
+    return [running.enter_context(stream) for start in starts for stream in await prepared(start)]
 
 
 async def _reply(stream: Stream[Any], visit: Visit[LLM]) -> Reply[Any]:

@@ -116,8 +116,9 @@ def object_facts(name, value):
         yield name, "attribute", *(["settable"] if value.fset else [])
     elif inspect.isfunction(value) or inspect.ismethod(value):
         yield name, "async" if inspect.iscoroutinefunction(value) else "sync"
-        for form in typing_extensions.get_overloads(value) or [value]:
-            yield name, *signature_facts(form)
+        forms = [set(signature_facts(f)) for f in typing_extensions.get_overloads(value) or [value]]
+        optional = {f for f in set.union(*forms) - set.intersection(*forms) if REQUIRED in f}
+        yield name, *(set.union(*forms) - optional)
     else:
         yield name, "attribute"
 

@@ -67,9 +67,9 @@ class Directed(pl.LLM):
     def stream_complete(self, prompt, **options):
         return self._kept(super().stream_complete(prompt, sampler=self.sampler, **options))
 
-    def _kept(self, stream):
-        self.streams.append(stream)
-        return stream
+    def _kept(self, started):
+        self.streams += started if isinstance(started, list) else [started]
+        return started
 
     def say(self, *parts):
         """For every request."""

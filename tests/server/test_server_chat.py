@@ -89,6 +89,20 @@ def test_n_choices_differ_and_repeat_under_a_seed(get, client, llm):
     assert answer.usage.completion_tokens == 18
 
 
+def test_min_tokens_and_stop_token_ids_as_vllms_clients_send_them(client, llm, server):
+    the = llm.model.vocab.encode("the", add_special=False)[0]
+    keen = {"logit_bias": {str(the): 100}, "max_tokens": 9}
+    ends = {"min_tokens": 3, "stop_token_ids": [the]}
+    chat = ask(client, **keen, extra_body=ends)
+    text = client.completions.create(model="m", prompt="Hi", **keen, extra_body=ends)
+    for answer in (chat, text):
+        assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (3, "stop")
+    assert ask(client, **keen, extra_body={"stop_token_ids": []}).usage.completion_tokens == 9
+    for bad in ({"stop_token_ids": [10**6]}, {"stop_token_ids": ["a"]}, {"min_tokens": -1}):
+        answer = server.post(CHAT, messages=HELLO, **bad)
+        assert answer.status_code == 400 and next(iter(bad)) in answer.json()["error"]["message"]
+
+
 def test_stop_bias_and_the_librarys_own_options(client, llm):
     the = llm.model.vocab.encode("the", add_special=False)[0]
     biased = {"logit_bias": {str(the): 100}, "max_tokens": 3, "seed": -5}

@@ -31,9 +31,7 @@ _brief.maxstring, _brief.maxlist = 72, 8
 @shared.lora_option
 @shared.model_options
 @shared.cache_options
-def inspect(
-    source: str, metadata: bool, as_json: bool, loras: Loras, settings: Keywords
-) -> None:
+def inspect(source: str, metadata: bool, as_json: bool, loras: Loras, settings: Keywords) -> None:
     """Describe a model and the memory that it needs.
 
     It loads no weights, and also says whose kernels would do each kind of work on the CPU. --json has
