@@ -63,6 +63,7 @@ nav:
       - guides/memory.md
       - guides/applications.md
       - guides/ray.md
+      - guides/research.md
       - guides/core.md
       - guides/c-api.md
       - guides/examples.md
