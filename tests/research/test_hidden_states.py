@@ -158,3 +158,12 @@ def test_a_trained_model_agrees_with_transformers():
     theirs = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     assert len(tokens) > 128  # so it takes two steps
     assert_close(ours, their_states(theirs, tokens))
+
+
+@needs_torch
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_family_agrees_with_transformers(name, tmp_path):
+    theirs, _ = save(RECIPES[name], folder := tmp_path / "tuned")
+    with pl.Model(f"{folder}:F32") as model:
+        ours = model.hidden_states(TOKENS, n_ubatch=32, **EXACT)
+    assert_close(ours, their_states(theirs, TOKENS), 3e-3)
