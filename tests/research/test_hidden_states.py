@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from sources.references.built_by_transformers import RECIPES, save
 from support import EXACT, SMOLLM, needs_torch, run_python
 from tiny.files import read_fields, write
 from tiny_lora import tiny_lora
