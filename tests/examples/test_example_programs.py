@@ -74,7 +74,7 @@ def test_a_beam_that_ends_keeps_its_place(beam_search):
 def test_a_wide_search_within_a_grammar_is_exhaustive(beam_search, model):
     """Every way to spell each text, and then to end it."""
     texts, vocab, prompt = [b"on", b"no", b"not"], model.vocab, list(range(310, 320))
-    pieces = {t: p for t, p in enumerate(vocab.pieces) if p and any(p in text for text in texts)}
+    pieces = {t: p for t, p in enumerate(vocab.pieces()) if p and any(p in text for text in texts)}
 
     def spellings(total, tokens, text):
         [row] = fresh_logprobs(model, prompt + tokens)

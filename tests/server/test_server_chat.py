@@ -93,10 +93,11 @@ def test_min_tokens_and_stop_token_ids_as_vllms_clients_send_them(client, llm, s
     the = llm.model.vocab.encode("the", add_special=False)[0]
     keen = {"logit_bias": {str(the): 100}, "max_tokens": 9}
     ends = {"min_tokens": 3, "stop_token_ids": [the]}
-    chat = ask(client, **keen, extra_body=ends)
-    text = client.completions.create(model="m", prompt="Hi", **keen, extra_body=ends)
+    chat = ask(client, **keen, extra_body=ends).model_dump()
+    text = server.post("/v1/completions", prompt="Hi", **keen, **ends).json()
     for answer in (chat, text):
-        assert (answer.usage.completion_tokens, answer.choices[0].finish_reason) == (3, "stop")
+        [choice] = answer["choices"]
+        assert (answer["usage"]["completion_tokens"], choice["finish_reason"]) == (3, "stop")
     assert ask(client, **keen, extra_body={"stop_token_ids": []}).usage.completion_tokens == 9
     for bad in ({"stop_token_ids": [10**6]}, {"stop_token_ids": ["a"]}, {"min_tokens": -1}):
         answer = server.post(CHAT, messages=HELLO, **bad)

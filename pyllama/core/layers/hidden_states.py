@@ -27,6 +27,8 @@ _OTHER_STARTS = {
     **dict.fromkeys(["lfm2", "lfm2moe", "lfm3"], ("model.layers.{}.operator_norm-0", True)),
     **dict.fromkeys(["olmo2", "exaone4"], ("embd", False)),
 }
+# Their "l_out" is a branch that has yet to be added to the residual.
+_OTHER_OUTPUTS = dict.fromkeys(["nemotron_h", "nemotron_h_moe"], "nemotron_h_block_out")
 
 
 class _Tapped(Blueprint):
@@ -86,7 +88,8 @@ def read(
 def _source(model: ModelFile, layer: int) -> tuple[str, bool]:
     if layer == 0:
         return _OTHER_STARTS.get(model.architecture, _FIRST_NORM)
-    return "result_norm" if layer == model.n_layer else f"l_out-{layer - 1}", False
+    output = _OTHER_OUTPUTS.get(model.architecture, "l_out")
+    return "result_norm" if layer == model.n_layer else f"{output}-{layer - 1}", False
 
 
 def _require_one_each(model: ModelFile, layers: Sequence[int], counts: list[int]) -> None:
