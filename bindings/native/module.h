@@ -36,5 +36,6 @@ void bind_memory(py::module_ &module);
 void bind_progress(py::module_ &module);
 void bind_sampling(py::module_ &module);
 void bind_tap(py::module_ &module);
+void bind_speech(py::module_ &module);
 void bind_cpu_lease(py::module_ &module);
 void bind_vocab(py::module_ &module);
