@@ -27,8 +27,11 @@ wheel=$(echo "$scratch"/*win_amd64.whl)
 
 site=$target/Lib/site-packages
 install() { "$host/python" -m pip install --quiet --no-compile --upgrade --target "$site" --only-binary :all: --platform win_amd64 "$@"; }
-# pip reads markers as this machine would, so it has to be told of colorama.
-[ -d "$site/pytest" ] || install "${wheel}[server]" colorama httpx hypothesis jinja2 openai pefile pyelftools pytest pytest-timeout
+if ! cmp --silent pyproject.toml "$target/installed.toml"; then
+  # pip reads markers as this machine would, so it has to be told of colorama.
+  install "${wheel}[server]" colorama httpx hypothesis jinja2 openai pefile pyelftools pytest pytest-timeout
+  cp pyproject.toml "$target/installed.toml"
+fi
 install --no-deps "$wheel"
 
 # With the build's flags, zig has its runtimes already.

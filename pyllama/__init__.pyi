@@ -3,6 +3,7 @@ from . import backends as backends
 from . import capi as capi
 from . import compat as compat
 from . import samplers as samplers
+from . import testing as testing
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt
 from .chat.prompt import Raw as Raw
@@ -67,5 +68,8 @@ from .sources import quantize as quantize
 from .sources.adapters.opening import Adapter as Adapter
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
+from .speech.speaker import Speaker as Speaker
+from .speech.stream import SpeechStream as SpeechStream
+from .watching.metrics import Metrics as Metrics
 
 __version__: str

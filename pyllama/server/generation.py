@@ -29,7 +29,7 @@ async def generate(
     if dialect.is_streamed:
         return _events(dialect, visit)
     with ExitStack() as running:
-        replies = [await _reply(each, visit) for each in await _start(dialect, visit, running)]
+        replies = [await _reply(each) for each in await _start(dialect, visit, running)]
     if replies[0].logprobs:
         return await visit.service.off_loop(lambda: to_json(dialect.document(replies)))
     return to_json(dialect.document(replies))
@@ -52,16 +52,15 @@ async def _start(dialect: Dialect, visit: Visit[LLM], running: ExitStack) -> lis
     So when there are several, a bad one is found before any other's first token is sent.
     """
     if visit.is_small and not dialect.has_media and dialect.count == 1:
-        return [running.enter_context(dialect.start(0))]
+        return [running.enter_context(stream) for stream in dialect.start(0)]
     prepared = functools.partial(visit.service.prepared, has_media=dialect.has_media)
-    starts = (functools.partial(dialect.start, index) for index in range(dialect.count))
-    return [running.enter_context(await prepared(start)) for start in starts]
+    starts = (functools.partial(dialect.start, prompt) for prompt in range(dialect.prompts))
+    return [running.enter_context(stream) for start in starts for stream in await prepared(start)]
 
 
-async def _reply(stream: Stream[Any], visit: Visit[LLM]) -> Reply[Any]:
+async def _reply(stream: Stream[Any]) -> Reply[Any]:
     if (reply := await stream.aresult()).finish_reason == "cancelled":
         raise ClosedError("this LLM is closed")
-    visit.service.metrics.count(reply)
     return reply
 
 
@@ -74,7 +73,7 @@ async def _events(dialect: Dialect, visit: Visit[LLM]) -> Events:
         try:
             async for chunk in stream:
                 outbox.put_nowait(spelled(dialect.events(index, chunk)))
-            outbox.put_nowait(spelled(dialect.events(index, reply := await _reply(stream, visit))))
+            outbox.put_nowait(spelled(dialect.events(index, reply := await _reply(stream))))
             replies[index] = reply
         except Exception as error:
             outbox.put_nowait(error)

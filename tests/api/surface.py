@@ -20,6 +20,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
 HIDDEN = {"pl.Turn.give_way"}  # for Conversation alone, so the reference filters it out
 MODULES = ["", ".backends", ".capi", ".compat", ".mcp", ".ray", ".samplers", ".server", ".sources"]
+MODULES += [".prometheus", ".testing"]
 PROTOCOLS = {
     f"__{name}__"
     for name in [
@@ -48,6 +49,7 @@ RECEIVED = {
         "Stream",
         "Turn",
         "Vocab",
+        "testing.ScriptedLLM",
     ]
 }
 
@@ -116,14 +118,17 @@ def object_facts(name, value):
         yield name, "attribute", *(["settable"] if value.fset else [])
     elif inspect.isfunction(value) or inspect.ismethod(value):
         yield name, "async" if inspect.iscoroutinefunction(value) else "sync"
-        for form in typing_extensions.get_overloads(value) or [value]:
-            yield name, *signature_facts(form)
+        forms = [set(signature_facts(f)) for f in typing_extensions.get_overloads(value) or [value]]
+        optional = {f for f in set.union(*forms) - set.intersection(*forms) if REQUIRED in f}
+        yield name, *(set.union(*forms) - optional)
     else:
         yield name, "attribute"
 
 
 def class_facts(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("pyllama")]
+    if name == "pl.testing.ScriptedLLM":  # the rest is recorded for LLM
+        ours = [cls]
     if issubclass(cls, Exception):
         yield name, *(f"is:{base.__name__}" for base in cls.__mro__[1:-3])
     elif issubclass(cls, tuple):
