@@ -191,8 +191,9 @@ class Compiler:
         source = TokenizerWrapper(self._source)
         _raise_parked()
         tokenizer = LLTokenizer(source)
-        compile_ = functools.partial(with_room, _compile, tokenizer)
-        self._compile = functools.lru_cache(_COMPILED_KEPT)(compile_)
+        self._compile = functools.lru_cache(_COMPILED_KEPT)(
+            lambda name, grammar: with_room(_compile, tokenizer, name, grammar)
+        )
 
     def start(self, name: str, grammar: str, schema: Any = None) -> Guided:
         matcher = self._compile(name, grammar).deep_copy()
