@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 from support import run_python
-from tiny_heads import (
+from tiny_drafters import (
     counting_model,
     dflash_head,
     eagle_head,
