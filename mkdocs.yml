@@ -80,6 +80,7 @@ nav:
       - reference/errors.md
       - reference/commands.md
       - from-javascript.md
+      - from-llama-cpp-python.md
       - Changelog: changelog.md
   - Figures and promises:
       - performance.md

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import threading
 import time
@@ -20,6 +21,7 @@ from workloads import DOCUMENT, STORIES, THREADS
 import pyllama as pl
 from pyllama.backends import trials
 from pyllama.capi import _native
+from pyllama.compat.llama_cpp import Llama
 from pyllama.llm.transcript import Transcript
 
 
@@ -181,6 +183,45 @@ def trial(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
         print(f"trial      {statistics.median(seconds):.2f} s for {job[1].name}")
 
 
+def drop_in(open_llm: Callable[..., pl.LLM], rounds: int) -> None:
+    """llama-cpp-python's interface against `LLM`. Both have the same seeds, and so write the same."""
+    with open_llm() as probe:
+        path, ends = probe.model.path, probe.model.vocab.end_tokens
+    llm = pl.LLM(path, n_ctx=512, threads=THREADS, gpu_layers=0)
+    llama = Llama(path, n_ctx=512, n_threads=THREADS)
+    shared: dict[str, Any] = {"max_tokens": 64, "logit_bias": dict.fromkeys(ends, -math.inf)}
+    shared |= {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+    def through_llama(seed: int, **options: Any) -> str:
+        messages = [{"role": "user", "content": STORIES[seed % len(STORIES)]}]
+        result = llama.create_chat_completion(messages, seed=seed, **shared, **options)
+        if isinstance(result, dict):
+            return result["choices"][0]["message"]["content"]
+        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in result)
+
+    def directly(seed: int, stream: bool = False, **options: Any) -> str:
+        reply = llm.stream_chat(STORIES[seed % len(STORIES)], seed=seed, **shared, **options)
+        return "".join(chunk.text for chunk in reply) if stream else reply.result().text
+
+    def speed(ask: Callable[..., str], callers: int, options: dict[str, Any], run: int) -> float:
+        seeds = range(run * callers, (run + 1) * callers)
+        with ThreadPoolExecutor(callers) as threads:
+            replies = functools.partial(threads.map, functools.partial(ask, **options), seeds)
+            return rate(lambda: shared["max_tokens"] * len(list(replies())))
+
+    if through_llama(0) != directly(0):
+        raise RuntimeError("the two do not write the same")
+    for name, (callers, options) in {
+        "whole": (1, {}),
+        "streamed": (1, {"stream": True}),
+        "penalised": (1, {"repeat_penalty": 1.1}),  # LangChain's default. The texts then differ
+        "4 threads": (4, {}),
+    }.items():
+        asks = {f"Llama, {name}": through_llama, "LLM": directly}
+        pair = {k: functools.partial(speed, ask, callers, options) for k, ask in asks.items()}
+        compare("drop_in", "tokens/s", pair, 2 * rounds)
+
+
 ROWS = {
     "constraint": constraints,
     "parsing": parsing,
@@ -190,6 +231,7 @@ ROWS = {
     "cancel": cancel,
     "two_models": two_models,
     "trial": trial,
+    "drop_in": drop_in,
 }
 
 

@@ -20,6 +20,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
 HIDDEN = {"pl.Turn.give_way"}  # for Conversation alone, so the reference filters it out
 MODULES = ["", ".backends", ".capi", ".compat", ".mcp", ".ray", ".samplers", ".server", ".sources"]
+MODULES += [".compat.llama_cpp"]
 PROTOCOLS = {
     f"__{name}__"
     for name in [

@@ -16,6 +16,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 from pyllama import samplers
 from pyllama._base.reprs import rounded
+from pyllama.compat import llama_cpp
 
 
 def table(own):
@@ -65,6 +66,12 @@ def table(own):
         (prompt.reply_format, "assistant"),
         (llm.template_info, "is_jinja=True"),
         (llm.modalities, "vision=False"),
+        (llama_cpp.Llama(path, vocab_only=True), f"<Llama {name}, n_ctx=512>"),
+        (llama_cpp.LlamaGrammar.from_string('root ::= "a"'), "root ::="),
+        (llama_cpp.LlamaRAMCache(1000), "of up to 1,000 bytes"),
+        (llama_cpp.LlamaDiskCache(capacity_bytes=1000), "of up to 1,000 bytes"),
+        (llama_cpp.LogitsProcessorList([np.add]), "add"),
+        (llama_cpp.StoppingCriteriaList([np.add]), "add"),
         (pl.Raw("<s>"), "Raw('<s>')"),
         (pl.Image(np.zeros((2, 3), np.uint8)), "<Image 3x2>"),
         (pl.Video([np.zeros((2, 3), np.uint8)] * 4), "<Video 3x2, 4 frames"),

@@ -1,0 +1,73 @@
+"""Grammars, as text. Each request compiles its own."""
+
+import json
+import os
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyllama._base import checks
+from pyllama._base.reprs import described
+from pyllama.chat.schemas.forms import rewritten
+from pyllama.errors import InvalidArgumentError
+
+
+@dataclass(frozen=True, repr=False)
+class LlamaGrammar:
+    """A form that a reply must have. Any number of requests may share one."""
+
+    _gbnf: str | None = None
+    _schema: Mapping[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return described(self, reprlib.repr(self._gbnf or self._schema))
+
+    @classmethod
+    def from_string(cls, grammar: str, verbose: bool = True) -> "LlamaGrammar":
+        """Take GBNF, starting at `root`."""
+        return cls(checks.text("grammar", grammar))
+
+    @classmethod
+    def from_file(cls, file: str | os.PathLike[str], verbose: bool = True) -> "LlamaGrammar":
+        """Read GBNF from a file in UTF-8."""
+        try:
+            return cls(Path(file).read_text("utf-8-sig"))
+        except (OSError, UnicodeDecodeError) as error:
+            raise InvalidArgumentError(f"cannot read the grammar {file}: {error}") from None
+
+    @classmethod
+    def from_json_schema(cls, json_schema: str, verbose: bool = True) -> "LlamaGrammar":
+        """Take a JSON Schema, as JSON text."""
+        return cls(None, json.loads(json_schema))
+
+
+def constraint_of(grammar: LlamaGrammar | None) -> dict[str, Any]:
+    """As keywords of a request."""
+    if grammar is None:
+        return {}
+    checks.instance("grammar", grammar, LlamaGrammar, "a LlamaGrammar")
+    gbnf, schema = grammar._gbnf, grammar._schema  # noqa: SLF001
+    return {"grammar": gbnf} if schema is None else {"schema": closed(schema)}
+
+
+def closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others, unless the schema says that it may.
+
+    Where an object is put together from parts, that would have each part forbid the rest.
+    """
+    merged: list[bool] = []
+
+    def close(node: dict[str, Any]) -> dict[str, Any]:
+        parts = node.keys() & {"properties", "allOf", "anyOf", "oneOf", "$ref"}
+        merged.append(len(parts) > 1 or len(node.get("allOf", ())) > 1)
+        return {"additionalProperties": False, **node} if _lists_its_keys(node) else node
+
+    result = rewritten(checks.json_data("the schema", schema), close)
+    return schema if any(merged) else result
+
+
+def _lists_its_keys(node: dict[str, Any]) -> bool:
+    listed = node.get("properties")
+    return bool(listed) and all(key in node["properties"] for key in node.get("required", ()))
