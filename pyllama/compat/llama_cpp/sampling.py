@@ -25,6 +25,9 @@ _Function = Callable[[Logits, Sequence[int]], None]
 class LogitsProcessorList(list[LogitsProcessor]):
     """Functions of `(input_ids, scores)` that give new scores. They apply in order."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
+
     def __call__(self, input_ids: Ids, scores: Logits) -> Logits:
         for processor in self:
             scores = processor(input_ids, scores)
@@ -33,6 +36,9 @@ class LogitsProcessorList(list[LogitsProcessor]):
 
 class StoppingCriteriaList(list[StoppingCriteria]):
     """Functions of `(input_ids, logits)`. The reply ends before the next token if one gives True."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self)})"
 
     def __call__(self, input_ids: Ids, logits: Logits) -> bool:
         return any([criterion(input_ids, logits) for criterion in self])  # noqa: C419  # each may count
