@@ -77,10 +77,13 @@ def completions(llm):
     yield "control tokens", llm("<|im_start|>user\nHi<|im_end|>", max_tokens=1)["usage"]
     yield "stream", steady(llm(PROMPT, stream=True, logprobs=1, **GREEDY))
     yield "logprobs", steady(llm(PROMPT, logprobs=2, **GREEDY))
-    yield "echo", steady(llm(PROMPT, logprobs=1, echo=True, **GREEDY))
+    scored = {"logprobs": 1} if llm.tokenize(b"") else {}  # without BOS, the original's are one off
+    yield "echo", steady(llm(PROMPT, echo=True, **scored, **GREEDY))
     yield "stop", steady(llm(PROMPT, stop=whole["choices"][0]["text"][-3:], **GREEDY))
     yield "end token", steady(llm(PROMPT, logit_bias={llm.token_eos(): 99}, **GREEDY))
-    yield "sampled", [text(), text(top_k=3, temperature=1.5), text(top_p=0.5, min_p=0, top_k=0)]
+    yield "sampled", [text(), text(top_k=3, temperature=1.5)]
+    # Short, since an older engine draws no number where one candidate is left, and falls out of step.
+    yield "top_p", text(top_p=0.5, min_p=0, top_k=0, max_tokens=2)
     yield "typical and mirostat", [text(typical_p=0.5), text(mirostat_mode=2, mirostat_tau=3)]
     liked = {llm.tokenize(PROMPT.encode())[-1]: 30}  # a token of the prompt, which does not count
     for name in ("repeat_penalty", "frequency_penalty", "presence_penalty"):

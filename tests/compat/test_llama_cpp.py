@@ -307,6 +307,15 @@ def test_a_criterion_keeps_text_that_was_held_for_a_stop_string(llama):
     assert text(whole) == "".join(map(text, chunks)) == "one two"
 
 
+def test_an_echo_without_bos_scores_each_token_in_its_place():
+    llama = opened(tiny_model("llama", metadata={"tokenizer.ggml.add_bos_token": False}))
+    tokens = random_tokens(5)
+    found = llama(tokens, echo=True, logprobs=0, max_tokens=1)["choices"][0]["logprobs"]
+    rows = fresh_logprobs(llama._engine.model, tokens, 1)
+    expected = [row[token] for row, token in zip(rows, tokens[1:], strict=False)]
+    assert found["token_logprobs"][:-1] == pytest.approx([None, *expected], abs=0.05)
+
+
 def test_broken_utf8_is_left_out_but_a_written_mark_is_not(llama):
     assert text(llama("Hi", logits_processor=writing(llama, "a🦙"), max_tokens=3)) == "a"
     assert text(llama("Hi", logits_processor=writing(llama, "a\ufffd"))) == "a\ufffd"

@@ -57,7 +57,7 @@ def differences(ours, theirs, place=""):
 
 def test_it_sees_what_the_original_was_recorded_to_give():
     ours, theirs = json.loads(from_pyllama(tiny_files())), json.loads(RECORD.read_text("utf-8"))
-    assert "\n".join(differences(ours, theirs)) == ""
+    assert not (found := differences(ours, theirs)), "\n".join(found)
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_it_sees_what_the_original_was_recorded_to_give():
 @pytest.mark.parametrize("files", [tiny_files, real_files])
 def test_it_sees_what_the_original_gives(files):
     ours, theirs = (json.loads(run(files())) for run in (from_pyllama, from_the_original))
-    assert "\n".join(differences(ours, theirs)) == ""
+    assert not (found := differences(ours, theirs)), "\n".join(found)
 
 
 if __name__ == "__main__":
