@@ -58,11 +58,15 @@ nav:
       - guides/media.md
       - guides/adapters.md
       - guides/encoders.md
+      - guides/speech.md
       - guides/command-line.md
+      - guides/tables.md
       - guides/server.md
       - guides/backends.md
       - guides/memory.md
       - guides/applications.md
+      - guides/testing.md
+      - guides/watching.md
       - guides/ray.md
       - guides/core.md
       - guides/c-api.md
@@ -73,10 +77,12 @@ nav:
       - reference/settings.md
       - reference/results.md
       - reference/encoders.md
+      - reference/speech.md
       - reference/models.md
       - reference/core.md
       - reference/samplers.md
       - reference/fronts.md
+      - reference/testing.md
       - reference/errors.md
       - reference/commands.md
       - from-javascript.md

@@ -1,6 +1,7 @@
 """What the routes share: the models with their names and queues, the metrics and some threads."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -15,22 +16,25 @@ from pyllama.encoders.embedder import Embedder
 from pyllama.encoders.reranker import Reranker
 from pyllama.llm.llm import LLM
 from pyllama.llm.pool import LLMPool
+from pyllama.prometheus import Collector
 from pyllama.server.exchange import Exchange
 from pyllama.server.metrics import Metrics
 from pyllama.server.queues import Queue, Share
+from pyllama.speech.speaker import Speaker
 
+AnyTask = LLM | Embedder | Reranker | Speaker
 T = TypeVar("T")
-Task = TypeVar("Task", bound=LLM | Embedder | Reranker, covariant=True)
+Task = TypeVar("Task", bound=AnyTask, covariant=True)
 
 STORED_BYTES = 2**28
 _THREADS = 2  # few, since each may need a lot of memory
-_FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker"}
+_FLAGS = {LLM: "--model", Embedder: "--embedding", Reranker: "--reranker", Speaker: "--speaker"}
 
 
 @dataclass(frozen=True)
 class Served:
     name: str
-    source: LLM | Embedder | Reranker | LLMPool
+    source: AnyTask | LLMPool
     queue: Queue
 
     @property
@@ -38,12 +42,12 @@ class Served:
         return LLM if isinstance(self.source, LLMPool) else type(self.source)
 
     @property
-    def loaded(self) -> LLM | Embedder | Reranker | None:
+    def loaded(self) -> AnyTask | None:
         return (
             self.source.loaded.get(self.name) if isinstance(self.source, LLMPool) else self.source
         )
 
-    def lease(self) -> AbstractAsyncContextManager[LLM | Embedder | Reranker]:
+    def lease(self) -> AbstractAsyncContextManager[AnyTask]:
         source = self.source
         return source.alease(self.name) if isinstance(source, LLMPool) else nullcontext(source)
 
@@ -60,7 +64,7 @@ class Service:
     ) -> None:
         self._truncate = truncate
         self.models = models
-        self.metrics = Metrics(lambda: [model.loaded for model in models])
+        self.metrics = Metrics(Collector(*(model.source for model in models)))
         self.stores = {tenant: Store(STORED_BYTES // len(tenants)) for tenant in tenants}
         self.max_body_bytes = max_body_bytes
         self.tokenizing = Queue(_THREADS + max_queue)
@@ -71,7 +75,7 @@ class Service:
         self._projecting = ThreadPoolExecutor(_THREADS, "pyllama-server-media")
         self._checking = ThreadPoolExecutor(1, "pyllama-server-health")
 
-    async def has_changed(self, task: LLM | Embedder | Reranker) -> bool:
+    async def has_changed(self, task: AnyTask) -> bool:
         """A file that was only touched is read again, which takes seconds."""
         loop, model = asyncio.get_running_loop(), task.model
         if loaded(model).files.are_untouched:
@@ -91,7 +95,8 @@ class Service:
     async def prepared(self, start: Callable[[], T], *, has_media: bool) -> T:
         """Encoding an image can take many seconds, which text and other routes must not wait for."""
         threads = self._projecting if has_media else self._preparers
-        return await asyncio.get_running_loop().run_in_executor(threads, start)
+        context = contextvars.copy_context()  # for the request's log record and span
+        return await asyncio.get_running_loop().run_in_executor(threads, context.run, start)
 
     def named(self, name: str | None) -> Served | None:
         return next((model for model in self.models if model.name == name), None)

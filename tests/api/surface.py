@@ -20,7 +20,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
 HIDDEN = {"pl.Turn.give_way"}  # for Conversation alone, so the reference filters it out
 MODULES = ["", ".backends", ".capi", ".compat", ".mcp", ".ray", ".samplers", ".server", ".sources"]
-MODULES += [".compat.llama_cpp"]
+MODULES += [".compat.llama_cpp", ".prometheus", ".testing"]
 PROTOCOLS = {
     f"__{name}__"
     for name in [
@@ -49,6 +49,7 @@ RECEIVED = {
         "Stream",
         "Turn",
         "Vocab",
+        "testing.ScriptedLLM",
     ]
 }
 
@@ -125,6 +126,8 @@ def object_facts(name, value):
 
 def class_facts(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("pyllama")]
+    if name == "pl.testing.ScriptedLLM":  # the rest is recorded for LLM
+        ours = [cls]
     if issubclass(cls, Exception):
         yield name, *(f"is:{base.__name__}" for base in cls.__mro__[1:-3])
     elif issubclass(cls, tuple):

@@ -10,6 +10,7 @@ from typing import Any
 
 _NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-"}
 _NEMOTRON_LETTERS |= {"linear_attention": "M", "full_attention": "*"}
+_PADDED_TO_EIGHT_TOKENS = ("granitehybrid", "nemotron_h", "nemotron_h_moe")
 
 
 def convert(converter: str, changes: str, *arguments: str) -> None:
@@ -38,6 +39,8 @@ def amend(
         for template, value in extra_keys.items():
             if (key := template.format(arch=self.arch)) not in self.kv_data[0]:
                 add(self, key, value)
+        if self.arch in _PADDED_TO_EIGHT_TOKENS:
+            drop_padding(self)
         write_header(self, *args, **options)
 
     def set_our_vocabulary(self: Any) -> None:
@@ -50,6 +53,8 @@ def amend(
             model_class.no_mtp = True
         if vocabulary_file:
             model_class.set_vocab = set_our_vocabulary
+        if model_class.__name__ == "Qwen3VLMoeTextModel":
+            transpose_saved_experts(model_class)
         return model_class
 
     def load_config_as_published(*args: Any, **options: Any) -> dict[str, Any]:
@@ -68,6 +73,28 @@ def as_published(config: dict[str, Any]) -> dict[str, Any]:
         for key in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
             config.pop(key, None)
     return config
+
+
+def transpose_saved_experts(model_class: Any) -> None:
+    """Qwen3-VL's experts are published transposed, and transformers saves them as it holds them."""
+    modify = model_class.modify_tensors
+
+    def modify_as_published(self: Any, values: Any, name: str, layer: int | None) -> Any:
+        width, inner = self.hparams["hidden_size"], self.hparams["moe_intermediate_size"]
+        held = {"gate_up_proj": (2 * inner, width), "down_proj": (width, inner)}
+        if tuple(values.shape[1:]) == held.get(name.rpartition(".experts.")[2]):
+            values = values.permute(0, 2, 1)
+        return modify(self, values, name, layer)
+
+    model_class.modify_tensors = modify_as_published
+
+
+def drop_padding(file: Any) -> None:
+    """The converter pads the vocabulary but not the weights, which a fine-tune may have resized."""
+    rows = file.tensors[0]["token_embd.weight"].shape[0]
+    for name in ("tokens", "token_type", "scores"):
+        if entry := file.kv_data[0].get(f"tokenizer.ggml.{name}"):
+            entry.value = entry.value[:rows]
 
 
 def end_with_parent(pipe: int) -> None:
