@@ -68,6 +68,7 @@ nav:
       - guides/testing.md
       - guides/watching.md
       - guides/ray.md
+      - guides/research.md
       - guides/core.md
       - guides/c-api.md
       - guides/examples.md
