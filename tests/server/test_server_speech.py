@@ -126,3 +126,8 @@ def test_refusals(voca, changes, words):
 
 def test_a_server_without_a_speaker_says_how_to_get_one(server):
     assert "--speaker" in error_of(server.post(SPEECH, input="Hi"), 404)["message"]
+
+
+def test_metrics_count_the_route(voca):
+    voca.create(voice="alloy", **SEEDED)
+    assert f'route="{SPEECH}"' in voca.http.get("/metrics").text
