@@ -11,7 +11,7 @@ from tiny_models import tiny_model
 
 import pyllama as pl
 from pyllama._base import atomic
-from pyllama.cli.batching import results_file
+from pyllama.cli.outputs.output import claimed
 from pyllama.core.model.files.weight_files import WeightFiles, read_at
 
 
@@ -60,12 +60,12 @@ def test_threads_that_read_one_file_each_get_their_own_place(tmp_path):
 def test_a_batch_excludes_a_second_writer_and_no_reader(tmp_path):
     (source := tmp_path / "in").touch()
     path = tmp_path / "out.jsonl"
-    with source.open("rb") as lines, results_file.claimed(path, lines) as file:
-        file.write(b"first\n")
-        file.flush()
+    with source.open("rb") as lines, claimed(path, [lines]) as output:
+        output.file.write(b"first\n")
+        output.file.flush()
         with (
             pytest.raises(pl.InvalidArgumentError, match="another batch"),
-            results_file.claimed(path, lines),
+            claimed(path, [lines]),
         ):
             pass
         assert shutil.copy(path, tmp_path / "copy").read_bytes() == b"first\n"
