@@ -65,6 +65,7 @@ nav:
       - guides/applications.md
       - guides/testing.md
       - guides/watching.md
+      - guides/langchain.md
       - guides/ray.md
       - guides/core.md
       - guides/c-api.md

@@ -1,8 +1,8 @@
 """llama.cpp inside a Python program.
 
 The public API is the names in `__all__`, and the modules `backends`, `capi`, `compat`, `samplers`,
-`sources` and `testing`. `mcp`, `prometheus`, `ray` and `server` are public too, and need their extras.
-The rest is private.
+`sources` and `testing`. `langchain`, `mcp`, `prometheus`, `ray` and `server` are public too, and need
+their extras. The rest is private.
 """
 
 import lazy_loader

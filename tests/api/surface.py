@@ -20,7 +20,7 @@ RELEASED = Path(__file__).with_name("released.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
 HIDDEN = {"pl.Turn.give_way"}  # for Conversation alone, so the reference filters it out
 MODULES = ["", ".backends", ".capi", ".compat", ".mcp", ".ray", ".samplers", ".server", ".sources"]
-MODULES += [".prometheus", ".testing"]
+MODULES += [".langchain", ".prometheus", ".testing"]
 PROTOCOLS = {
     f"__{name}__"
     for name in [
@@ -138,6 +138,8 @@ def class_facts(name, cls):
         steps = dis.get_instructions(base.__init__) if "__init__" in vars(base) else ()
         assigned = (step.argval for step in steps if step.opname == "STORE_ATTR")
         for member in (*vars(base), *inspect.get_annotations(base), *assigned):
+            if member in ("model_config", "model_post_init"):  # pydantic puts them on each class
+                continue
             if not member.startswith("_") or member in PROTOCOLS:
                 yield from object_facts(f"{name}.{member}", getattr(cls, member, None))
                 yield f"{name}.{member}", *choices_of("", inspect.get_annotations(base).get(member))

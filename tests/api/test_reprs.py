@@ -16,6 +16,7 @@ from tiny_models import tiny_model
 import pyllama as pl
 from pyllama import samplers
 from pyllama._base.reprs import rounded
+from pyllama.langchain import ChatPyllama, PyllamaEmbeddings
 from pyllama.prometheus import Collector
 
 
@@ -34,6 +35,7 @@ def table(own):
     prompt, head = llm.render("Hello"), bert_head_file()[0]
     rows = np.zeros((model.n_layer - 1, model.n_embd))
     sampler = pl.Sampler(np.copyto, samplers.TopK(7), seed=0)
+    embedder = own(pl.Embedder(bert_file(), threads=1))
     return [
         (model, f"<Model {name}, llama {model.n_params / 1e6:.3g}M"),
         (info, f"{name}, llama"),
@@ -43,6 +45,8 @@ def table(own):
         (own(pl.LLMPool({"a": path, "b": path}, projector=False)), "<LLMPool 'a', 'b'>"),
         (own(pl.testing.scripted([])), "<ScriptedLLM scripted.gguf, n_ctx="),
         (Collector(llm), "<Collector of 1 model>"),
+        (ChatPyllama(llm), f"model=<LLM {name}"),
+        (PyllamaEmbeddings(embedder), "<PyllamaEmbeddings of <Embedder"),
         (context, f"<Context {name}, n_ctx=32, n_seq=3>"),
         (batch, "<Batch of 5 tokens in 2 sequences>"),
         (context.memory, "<Memory attention, 5 tokens in 2 sequences>"),
@@ -50,7 +54,7 @@ def table(own):
         (own(sampler), "<Sampler copyto, TopK(k=7), seed=0>"),
         (own(pl.Adapter(model, tiny_lora())), f"lora.gguf for {name}>"),
         (pl.ControlVector(model, rows), f"a control vector for {name}"),
-        (own(pl.Embedder(bert_file(), threads=1)), f"dimensions={model.n_embd}, pooling="),
+        (embedder, f"dimensions={model.n_embd}, pooling="),
         (own(pl.Reranker(head, threads=1)), f"<Reranker {head.name}, n_ctx=512>"),
         (own(pl.Classifier(head, threads=1)), "labels=('LABEL_0',)"),
         (talk, f"<Conversation of 3 messages, with {name}>"),
