@@ -58,7 +58,9 @@ nav:
       - guides/media.md
       - guides/adapters.md
       - guides/encoders.md
+      - guides/speech.md
       - guides/command-line.md
+      - guides/tables.md
       - guides/server.md
       - guides/backends.md
       - guides/memory.md
@@ -67,6 +69,7 @@ nav:
       - guides/watching.md
       - guides/langchain.md
       - guides/ray.md
+      - guides/research.md
       - guides/core.md
       - guides/c-api.md
       - guides/examples.md
@@ -76,6 +79,7 @@ nav:
       - reference/settings.md
       - reference/results.md
       - reference/encoders.md
+      - reference/speech.md
       - reference/models.md
       - reference/core.md
       - reference/samplers.md

@@ -68,6 +68,8 @@ from .sources import quantize as quantize
 from .sources.adapters.opening import Adapter as Adapter
 from .sources.opening import Model as Model
 from .sources.opening import inspect as inspect
+from .speech.speaker import Speaker as Speaker
+from .speech.stream import SpeechStream as SpeechStream
 from .watching.metrics import Metrics as Metrics
 
 __version__: str

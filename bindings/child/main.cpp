@@ -106,7 +106,7 @@ int run(const Arguments &arguments) {
     static const std::map<std::string, int (*)(const Arguments &)> jobs = {
         {"plugin", try_plugin}, {"server", try_server}, {"quantize", quantize},
         {"model", try_model}, {"vocabulary", try_vocabulary}, {"projector", try_projector}, {"media", try_media},
-        {"head", try_head}};
+        {"head", try_head}, {"speech", try_speech}};
     if (arguments.size() < 4 || !jobs.count(arguments[2])) return refuse("only pyllama runs this program");
 #ifndef _WIN32
     const rlimit no_core_file{0, 0};

@@ -21,6 +21,7 @@ from pyllama.cli.subcommands import (
     inspect,
     run,
     serve,
+    speak,
     tokenize,
 )
 from pyllama.errors import Error
@@ -55,6 +56,7 @@ class _Commands(click.Group):
         encoders.embed,
         encoders.rerank,
         encoders.classify,
+        speak.speak,
         tokenize.tokenize,
         inspect.inspect,
         files.pull,
@@ -75,7 +77,8 @@ def commands() -> None:
     """Run language models locally.
 
     The exit status is 0 on success or a closed pipe, 1 on an error, 2 on a wrong flag or argument, and
-    130 on Ctrl-C. Without -m, run, chat, batch, tokenize, bench and serve use a tiny model.
+    130 on Ctrl-C. Without -m, run, chat, batch, tokenize, bench and serve use the model that the
+    environment's PYLLAMA_MODEL names, or else a tiny one.
     """
 
 

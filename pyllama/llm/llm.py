@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -39,12 +38,14 @@ from pyllama.llm.conversations.calling import Approve
 from pyllama.llm.conversations.conversation import Conversation, Overflow, Schema, restored
 from pyllama.llm.conversations.file_objects import File
 from pyllama.llm.conversations.history import History
+from pyllama.llm.items import Defaults, Item, require_many
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.loading import caching, drafting, projectors, setup
 from pyllama.llm.loading.drafting import Draft
 from pyllama.llm.loading.projectors import ProjectorSource
-from pyllama.llm.many import run_many
+from pyllama.llm.many import Run
 from pyllama.llm.options import Options
+from pyllama.llm.research import perplexity, samples
 from pyllama.llm.results import Logprob, Reply, Score, Value
 from pyllama.llm.runner import Runner
 from pyllama.llm.status import Status, StatusStream, status_of
@@ -238,18 +239,39 @@ class LLM(Closeable):
         settings = ProjectorSettings(projector_gpu, image_min_tokens, image_max_tokens).checked()
         self._media.choose(projectors.resolved(projector, self._progress), settings, n_ubatch)
 
+    @overload
     def chat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """Answer a question or a history, through the model's chat template.
 
         Args:
             messages: A str, or a list of strs and media, for one user message; or a list of dicts such
                 as `{"role": "system", "content": "Be brief."}`, as in OpenAI's API.
+            n: Up to 1,024 gives a list of that many replies, even of one. Each is a request of its own,
+                and reply `i` uses `seed + i`. Unless `cache=False`, the prompt is read once.
             schema: A pydantic model, dataclass, TypedDict or other type, or a JSON Schema dict. The
                 answer is held to it, and is the reply's `value`.
             **options: `ChatOptions` has them all. The usual ones are `max_tokens` (until `n_ctx` is
@@ -275,20 +297,40 @@ class LLM(Closeable):
             assert llm.chat("Is Paris in France?", schema=bool).value in (True, False)
             ```
         """
-        return self.stream_chat(messages, schema=schema, **options).result()
+        return samples.results(self.stream_chat(messages, n=n, schema=schema, **options))
 
+    @overload
     def complete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value]]: ...
+    def complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """Continue a text, with no template. It returns and raises as `chat` does.
 
         Args:
             prompt: A str, which gets BOS if the model uses one; a `Raw` str; a `Prompt`; token ids; or
                 a list of strs and media.
+            n: As for `chat`.
             schema: As for `chat`, though the model is not shown it.
             **options: See `CompleteOptions`.
 
@@ -297,39 +339,97 @@ class LLM(Closeable):
             print(llm.complete("The capital of France is", max_tokens=4).text)
             ```
         """
-        return self.stream_complete(prompt, schema=schema, **options).result()
+        return samples.results(self.stream_complete(prompt, n=n, schema=schema, **options))
 
+    @overload
     async def achat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply[Value]]: ...
+    async def achat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """As `chat`, in an event loop. Cancelling the task cancels the request."""
-        return await self.stream_chat(messages, schema=schema, **options).aresult()
+        return await samples.aresults(self.stream_chat(messages, n=n, schema=schema, **options))
 
+    @overload
     async def acomplete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Reply[Value]:
+    ) -> Reply[Value]: ...
+    @overload
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Reply[Value]]: ...
+    async def acomplete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Reply[Value] | list[Reply[Value]]:
         """As `complete`, in an event loop."""
-        return await self.stream_complete(prompt, schema=schema, **options).aresult()
+        return await samples.aresults(self.stream_complete(prompt, n=n, schema=schema, **options))
 
+    @overload
     def stream_chat(
         self,
         messages: Messages,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[ChatOptions],
-    ) -> Stream[Value]:
+    ) -> Stream[Value]: ...
+    @overload
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Stream[Value]]: ...
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Stream[Value] | list[Stream[Value]]:
         """As `chat`, and return at once. In an event loop, a bad prompt raises when it is read.
 
         Returns:
-            A `Stream` of chunks, for `for` or `async for`. Its `result()` is the whole reply.
+            A `Stream` of chunks, for `for` or `async for`. Its `result()` is the whole reply. With
+            `n`, a list of them.
 
         Example:
             ```python
@@ -337,18 +437,134 @@ class LLM(Closeable):
                 print(chunk.text, end="")
             ```
         """
-        return self._chat(messages, Options().updated({**options, "schema": schema}))
+        own = Options().updated({**options, "schema": schema})
+        return samples.started(self._chat, messages, n, own, self._runner.defaults)
 
+    @overload
     def stream_complete(
         self,
         prompt: PromptLike,
         *,
+        n: None = None,
         schema: type[Value] | Schema = None,
         **options: Unpack[CompleteOptions],
-    ) -> Stream[Value]:
+    ) -> Stream[Value]: ...
+    @overload
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> list[Stream[Value]]: ...
+    def stream_complete(
+        self,
+        prompt: PromptLike,
+        *,
+        n: int | None = None,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[CompleteOptions],
+    ) -> Stream[Value] | list[Stream[Value]]:
         """As `stream_chat`, for `complete`."""
-        return self._complete(
-            prompt, Options().updated({**options, "schema": schema}, CompleteOptions)
+        own = Options().updated({**options, "schema": schema}, CompleteOptions)
+        return samples.started(self._complete, prompt, n, own, self._runner.defaults)
+
+    @overload
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: Literal[False] = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Reply[Value], None, None]: ...
+    @overload
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Reply[Value] | Exception, None, None]: ...
+    def map(
+        self,
+        prompts: Iterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> Generator[Any, None, None]:
+        """Yield the reply to each item, in order, as soon as it and those before it are ready.
+
+        `2 * parallel` are under way at a time, and at most `32 * parallel` items are read ahead. Closing
+        or dropping the generator cancels them. At Ctrl-C it yields what was finished, and then raises:
+        without `return_exceptions`, as far as the first reply that was not.
+
+        Args:
+            prompts: Any iterable, even an endless one. An item is what `chat` takes, or a dict of
+                `prompt` or `messages` with options of its own, which win. Its `id` is ignored, and its
+                `template` cannot be a file. If the iterable raises, the earlier replies come first.
+                It is read in the caller's thread, so no reply comes while it blocks.
+            system: A system message, for each item that has none.
+            complete: True continues each prompt as `complete` does, with no template.
+            return_exceptions: True yields a bad item's error in its place. By default it is raised in
+                its turn, with its index. A reply that is cut short is no failure.
+            **options: As for `chat`, with `schema`. They hold for each.
+
+        Example:
+            ```python
+            items = ["Name a fruit.", {"prompt": "Is ice cold?", "choices": ["yes", "no"]}]
+            for reply in llm.map(items, max_tokens=4):
+                print(reply.text)
+            ```
+        """
+        require_many(prompts, may_be_async=False)
+        return self._mapping(Defaults.of(complete, system, options), return_exceptions).each(
+            prompts
+        )
+
+    @overload
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: Literal[False] = False,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Reply[Value], None]: ...
+    @overload
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool,
+        schema: type[Value] | Schema = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Reply[Value] | Exception, None]: ...
+    def amap(
+        self,
+        prompts: Iterable[Item] | AsyncIterable[Item],
+        *,
+        system: str | None = None,
+        complete: bool = False,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> AsyncGenerator[Any, None]:
+        """As `map`, for `async for`. It takes an async iterable too."""
+        require_many(prompts, may_be_async=True)
+        return self._mapping(Defaults.of(complete, system, options), return_exceptions).aeach(
+            prompts
         )
 
     @overload
@@ -616,15 +832,34 @@ class LLM(Closeable):
             [prefix + tokenizer.continuation(t) for t in tails], len(prefix), options
         )
 
-    def perplexity(self, text: PromptLike, **options: Unpack[CacheOptions]) -> float:
-        """Give a text's perplexity over every token but the first, which is BOS if the model has one.
+    def perplexity(
+        self,
+        text: PromptLike,
+        *,
+        window: int | None = None,
+        progress: Progress = False,
+        **options: Unpack[CacheOptions],
+    ) -> float:
+        """Give a text's perplexity. If it fits in `n_ctx`, that is over every token but the first.
 
-        The options and the errors are as for `score`.
+        A longer one is measured as `llama-perplexity` does. It is cut into windows, and what is left
+        over is dropped. BOS replaces each one's first token, if the model uses it, and the tokens after
+        its middle are scored.
+
+        Args:
+            text: Up to 64 MiB of text, or token ids.
+            window: Tokens in a window, up to `n_ctx`, which is the default. If given, any text is cut.
+            progress: True for a bar, or a function of the fraction done.
+            **options: `cache`, which for windows is False by default, and `cache_salt`.
+
+        Raises:
+            InvalidArgumentError: The text is shorter than `window`, or has no token to score.
+            UnsupportedError: The model is an encoder-decoder.
         """
-        [(logprob, each)] = self._scores(
-            [self._runner.renderer().tokenizer.prompt(text)], 1, options
-        )
-        return math.exp(min(-logprob / len(each), 700))
+        own = checks.checked(options, CacheOptions, beside=["window", "progress"])
+        with reporting(progress, "Scoring") as report:
+            renderer = self._runner.renderer()
+            return perplexity.of_text(text, window, own, renderer, self._scores, report)
 
     async def alogprobs(
         self, tokens: Iterable[int], *, top: int = 0, **options: Unpack[CacheOptions]
@@ -660,7 +895,7 @@ class LLM(Closeable):
         return StatusStream(self._host.worker, self)
 
     def cancel(self) -> None:
-        """End every reply that is running or queued, and the rest of a `chat_many`, as `"cancelled"`.
+        """End as `"cancelled"` every running or queued reply, and the rest of a `map` or `chat_many`.
 
         It does not stop scoring, nor a tool that a conversation is running.
         """
@@ -693,17 +928,20 @@ class LLM(Closeable):
         progress: Progress,
     ) -> list[Any]:
         items = checks.items("prompts", prompts, "a list of prompts")
-        keep_errors = _ERRORS("errors", errors)
-        cancellations = self._cancellations
+        run = self._run(start, keep_errors=_ERRORS("errors", errors))
         with reporting(progress, "Generating") as report:
-            return run_many(
-                items,
-                start,
-                self._host.worker.window,
-                report,
-                keep_errors=keep_errors,
-                is_called_off=lambda: self._cancellations != cancellations,
-            )
+            return run.all(items, report)
+
+    def _mapping(self, defaults: Defaults, return_exceptions: bool) -> Run:
+        start = self._complete if defaults.complete else self._chat
+        keep_errors = checks.boolean("return_exceptions", return_exceptions)
+        return self._run(lambda item: start(*defaults.request(item)), keep_errors=keep_errors)
+
+    def _run(self, start: Callable[[Any], Stream[Any]], *, keep_errors: bool) -> Run:
+        cancellations, size = self._cancellations, self._host.worker.window
+        return Run(
+            start, size, lambda: self._cancellations != cancellations, keep_errors=keep_errors
+        )
 
     def _scores(self, texts: list[list[int]], start: int, options: CacheOptions) -> list[Score]:
         own = Options().updated(options, CacheOptions)

@@ -81,7 +81,7 @@ def traits_of(model: ModelFile, context: Pointer, params: Pointer, n_ctx: int) -
         pools_one_batch=one_batch,
         gives_logits=not pools and (kind != "none" or lib.llama_model_is_diffusion(model.handle)),
         needs_one_pass=kind == "none" or not lib.llama_get_causal_attn(context) or one_batch,
-        layout=parameters.layout(params),
+        layout=parameters.layout(parts.header, params),
     )
 
 
