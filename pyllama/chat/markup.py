@@ -1,12 +1,12 @@
 """Learns the markup around a reply's parts, by rendering made-up replies and looking at them."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from pyllama._base.texts import past_shared_start
 from pyllama.chat.prompt import PromptTokenizer, opens_reasoning
 from pyllama.chat.templates import Template
 from pyllama.core.text.template import Inputs, Rendering
@@ -125,7 +125,7 @@ class Markup:
             return None
 
     def _past_the_prompt(self, text: str) -> str:
-        return text[len(os.path.commonprefix([self._begun, text])) :]
+        return past_shared_start(text, self._begun)
 
 
 def frame_between(

@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import os
 import random
 import string
 from array import array
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pyllama._base.texts import past_shared_start
 from pyllama.chat.calls.retyping import Misread, retyped
 from pyllama.core.text.template import Rendering
 from pyllama.errors import EngineError
@@ -186,7 +186,7 @@ def _extends(new: Parts, old: Parts) -> bool:
 
 
 def _added(old: str, new: str) -> str:
-    return new[len(old if new.startswith(old) else os.path.commonprefix([old, new])) :]
+    return past_shared_start(new, old)
 
 
 def _new_id() -> str:

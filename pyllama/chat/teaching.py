@@ -5,10 +5,11 @@ result, as it does from any template.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
+
+from pyllama._base.texts import past_shared_start
 
 
 class CallSyntax(NamedTuple):
@@ -90,9 +91,6 @@ def as_jinja(around: Callable[[str, bool], list[str]]) -> str:
     writes before, between and after their texts.
     """
 
-    def past(text: str, start: str) -> str:
-        return text[len(os.path.commonprefix([text, start])) :]
-
     (first, user_end), (_, to_reply, reply_end) = around("u", False), around("ua", False)
     system = around("su", False)
     blanks = {
@@ -100,11 +98,11 @@ def as_jinja(around: Callable[[str, bool], list[str]]) -> str:
         "SYSTEM_START": system[0],
         "SYSTEM_END": system[1],
         "FIRST_START": first,
-        "USER_START": past(around("uau", False)[2], reply_end),
+        "USER_START": past_shared_start(around("uau", False)[2], reply_end),
         "USER_END": user_end,
-        "REPLY_START": past(to_reply, user_end),
+        "REPLY_START": past_shared_start(to_reply, user_end),
         "REPLY_END": reply_end,
-        "OPENING": past(around("u", True)[1], user_end),
+        "OPENING": past_shared_start(around("u", True)[1], user_end),
     }
     # Cut up, or by its markers upstream would take it for a newer template of the same family.
     spelled = {

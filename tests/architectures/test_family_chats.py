@@ -1,6 +1,5 @@
 """Each family's memory under its real template: reasoning, a tool loop, and a second turn."""
 
-from os.path import commonprefix
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +7,7 @@ from chat.formats import open_llm, qwen_call, says
 from support import TOLERANCE, error_from_fresh
 
 from pyllama.runtime.cache.checkpoints import SPACING
+from pyllama.runtime.cache.prefixes import common_prefix
 
 SYSTEM = "You tell the weather, and you look it up before you do. " * 20
 # The first is longer than a sliding window, and than the gap between two checkpoints.
@@ -109,7 +109,7 @@ def test_a_conversation_reasons_calls_and_resumes(architecture):
 
 def least_reused(llm, before, now):
     """Memory that cannot rewind goes back to a checkpoint, at most as far again as the change."""
-    shared = len(commonprefix([before, now]))
+    shared = common_prefix(before, now)
     if llm.memory_kind == "attention" or shared == len(before):
         return shared
     return shared - (len(before) - shared) - SPACING

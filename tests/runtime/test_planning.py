@@ -1,7 +1,6 @@
 """The pure parts."""
 
 import itertools
-import os
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,7 +49,8 @@ SEQUENCES = st.builds(
 
 @given(st.lists(SEQUENCES, min_size=2, max_size=5))
 def test_prefixes_are_counted_once(sequences):
-    assert common_prefix(*sequences[:2]) == len(os.path.commonprefix(sequences[:2]))
+    a, b = sequences[:2]
+    assert common_prefix(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
     distinct = {tuple(s[:n]) for s in sequences for n in range(1, len(s) + 1)}
     assert tokens_needed(sequences) == len(distinct)
 
