@@ -81,6 +81,6 @@ def _metadata(reply: Reply[Any], model_name: str) -> dict[str, Any]:
         "finish_reason": reply.finish_reason,
         "stop": reply.stop,
         "confidence": reply.confidence,
-        "logprobs": reply.logprobs and [dataclasses.asdict(each) for each in reply.logprobs],
+        "logprobs": [dataclasses.asdict(each) for each in reply.logprobs or ()] or None,
     }
     return {name: value for name, value in found.items() if value is not None}
