@@ -67,6 +67,7 @@ nav:
       - guides/applications.md
       - guides/testing.md
       - guides/watching.md
+      - guides/langchain.md
       - guides/ray.md
       - guides/research.md
       - guides/core.md
