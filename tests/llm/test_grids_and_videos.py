@@ -155,6 +155,14 @@ def test_a_video_has_its_models_pairs_of_frames_and_their_times():
         assert abs(backwards.logprobs[0].logprob - reply.logprobs[0].logprob) > TOLERANCE
 
 
+def test_a_video_that_fits_is_taken_however_large_images_are_made():
+    video = pl.Video(noise(3, 8, 64, 64))
+    pair = tiny_model("qwen35"), tiny_projector("vision-qwen3")
+    large = {"image_min_tokens": 1024, "image_max_tokens": 1024}
+    with open_llm(pair) as llm, open_llm(pair, **large) as for_grounding:
+        assert np.array_equal(for_grounding.embed_media(video), llm.embed_media(video))
+
+
 def test_a_projector_of_stills_takes_a_videos_frames():
     frames = noise(4, 3, 32, 32)
     with open_llm((tiny_model("llama"), tiny_projector("vision"))) as llm:
@@ -208,6 +216,14 @@ def test_the_largest_image_is_read_at_once_by_default(is_named, tmp_path):
         reply = llm.complete(prompt, **GREEDY)
         assert reply.usage.prompt_tokens > 1000
         assert error(reply, upstreams(llm, projector, prompt)) < 10 * TOLERANCE
+
+
+def test_an_image_that_is_enlarged_past_the_limit_is_read_at_once():
+    pair = tiny_model("gemma4"), tiny_projector("vision-gemma4")
+    with open_llm(pair, image_min_tokens=560, image_max_tokens=560) as llm:
+        for shape in [(48, 64), (20, 200), (400, 7)]:
+            reply = llm.complete([pl.Image(noise(5, *shape)), "So?"], **GREEDY)
+            assert reply.usage.prompt_tokens > 580
 
 
 def test_an_image_shrinks_to_the_step_that_was_chosen_before_its_projector():

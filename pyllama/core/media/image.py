@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_PIXELS = 80_000_000
-_MOST_ASPECT, _LONGEST_STRIP = 64, 16384
+MOST_ASPECT, _LONGEST_STRIP = 64, 16384
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # some others run a program
 
 
@@ -66,11 +66,11 @@ def widened(image: Image) -> NDArray[np.uint8]:
     import PIL.Image
 
     height, width, _ = image.pixels.shape
-    if (longer := max(width, height)) <= _MOST_ASPECT * min(width, height):
+    if (longer := max(width, height)) <= MOST_ASPECT * min(width, height):
         return image.pixels
     strip, longer = PIL.Image.fromarray(image.pixels), min(longer, _LONGEST_STRIP)
     strip.thumbnail((longer, longer))
-    shorter = -(-longer // _MOST_ASPECT)
+    shorter = -(-longer // MOST_ASPECT)
     canvas = PIL.Image.new(
         "RGB", (longer, shorter) if width > height else (shorter, longer), "white"
     )

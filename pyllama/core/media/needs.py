@@ -1,5 +1,6 @@
 """What a projector will need, told before it is loaded."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from pyllama._base import checks
 from pyllama.capi import _native, ffi, lib
+from pyllama.core.media.image import MOST_ASPECT
 from pyllama.core.model import file_trial
 from pyllama.core.model.files.header import Header
 from pyllama.core.native import engine
@@ -67,10 +69,17 @@ def measured(path: Path, settings: ProjectorSettings, *, trial: bool) -> MediaNe
         file_trial.require_passed("projector", path, header)
     with delaying_exit():
         memory, at_once = _native.projector_needs(os.fsencode(path), engine.address(params))
-    return MediaNeeds(memory, max(at_once, 0))
+    return MediaNeeds(memory, _largest(at_once, settings) if at_once > 0 else 0)
 
 
 def expected(model: Header, settings: ProjectorSettings) -> MediaNeeds:
     """Of the model's own projector, whose file is not at hand."""
     most = _AT_ONCE.get(model.architecture, 0)
-    return MediaNeeds(at_once=most and (settings.image_max_tokens or most))
+    return MediaNeeds(at_once=most and _largest(settings.image_max_tokens or most, settings))
+
+
+def _largest(most: int, settings: ProjectorSettings) -> int:
+    """The engine rounds up both sides of an image that it enlarges, even past the `most` tokens."""
+    least = settings.image_min_tokens or 0
+    longer, shorter = math.sqrt(least * MOST_ASPECT), math.sqrt(least / MOST_ASPECT)
+    return max(most, math.ceil((longer + 1) * (shorter + 1)))

@@ -1,5 +1,7 @@
 """Has mtmd divide a medium into chunks: the model's own markup, and the tiles or stretches between."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -72,22 +74,26 @@ def _bitmap(projector: Pointer, media: Media) -> Pointer:
 
 
 def _split_video(projector: Pointer, chunks: Pointer, video: Video, limit: int) -> int:
-    taken, each = 0, 0
+    taken, each, at = 0, 0, engine.address
+
+    def split(
+        into: Pointer, shape: tuple[int, int, int], fps: float, get: Callable[..., bytes]
+    ) -> int:
+        return _native.split_video(at(projector), at(into), shape, fps, _MOST_FPS, get)
 
     def frame(index: int, width: int, height: int) -> bytes:
         """The engine holds every frame as floats, so one that is far too long is stopped early."""
         nonlocal taken, each
-        pixels = scaled(video.frames[index], width, height)
-        if not taken:
+        pixels = scaled(video.frames[index], width, height).tobytes()
+        if not taken:  # measured as a video, which the limits on images may not govern
             alone = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
-            _split(projector, alone, _bitmap(projector, Image(pixels)))
+            split(alone, (_MERGED_FRAMES, height, width), _MOST_FPS, lambda *_: pixels)
             each = max(map(lib.mtmd_input_chunk_get_n_tokens, _listed(alone)), default=0)
         taken += 1
         if (needed := taken // _MERGED_FRAMES * each) > 2 * limit:
             message = f"{video!r} takes over {needed} tokens, and n_ctx is {limit}"
             raise ContextFullError(message, needed, limit)
-        return pixels.tobytes()
+        return pixels
 
     height, width, _ = widened(video.frames[0]).shape
-    shape, at = (len(video.frames), height, width), engine.address
-    return _native.split_video(at(projector), at(chunks), shape, video.fps, _MOST_FPS, frame)
+    return split(chunks, (len(video.frames), height, width), video.fps, frame)
