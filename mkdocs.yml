@@ -67,7 +67,9 @@ nav:
       - guides/applications.md
       - guides/testing.md
       - guides/watching.md
+      - guides/langchain.md
       - guides/ray.md
+      - guides/research.md
       - guides/core.md
       - guides/c-api.md
       - guides/examples.md
@@ -86,6 +88,7 @@ nav:
       - reference/errors.md
       - reference/commands.md
       - from-javascript.md
+      - from-llama-cpp-python.md
       - Changelog: changelog.md
   - Figures and promises:
       - performance.md
