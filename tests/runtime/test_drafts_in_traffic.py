@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import Gate, replace_steps
 from tiny.files import new_path, read_fields, write
-from tiny_heads import counting_model, dflash_head, eagle_head, gemma_assistant, model_with_mtp
+from tiny_drafters import counting_model, dflash_head, eagle_head, gemma_assistant, model_with_mtp
 from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 

@@ -81,6 +81,8 @@ class Recipe(NamedTuple):
     text: dict
     vision: dict | None = None
     tokenizer: str = "smollm"
+    markers: tuple[str, ...] = ()
+    """Tokens to add: those before, in place of and after an image."""
 
 
 _QWEN35 = _DELTA_NET | _grid(3, 3, 2, partial_rotary_factor=0.5)
@@ -174,12 +176,43 @@ RECIPES = {
     ),
 }
 
+_QWEN_MARKERS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+_GEMMA_MARKERS = ("<|image>", "<|image|>", "<image|>")
+_GEMMA_EYES = RECIPES["gemma4"].vision | {"position_embedding_size": 64, "num_hidden_layers": 2}
+SEEING = {
+    "qwen3.5": Recipe(
+        "qwen35", "Qwen3_5ForConditionalGeneration", _QWEN35, _QWEN_EYES, "qwen3.5", _QWEN_MARKERS
+    ),
+    "qwen3-vl": RECIPES["qwen3-vl"]._replace(markers=_QWEN_MARKERS),
+    "qwen2.5-vl": Recipe(
+        *("qwen2vl", "Qwen2_5_VLForConditionalGeneration"),
+        _rope(mrope_section=[2, 3, 3]),
+        {"depth": 4, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2}
+        | {"out_hidden_size": 64, "fullatt_block_indexes": [1, 3]},
+        markers=_QWEN_MARKERS,
+    ),
+    "gemma4": Recipe(
+        *("gemma4", "Gemma4ForConditionalGeneration"),
+        _GEMMA | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+        _GEMMA_EYES | {"standardize": True},
+        *("gemma", _GEMMA_MARKERS),
+    ),
+    # By this width the engine knows the one that reads an image causally.
+    "gemma4-e2b": RECIPES["gemma4"]._replace(
+        text=RECIPES["gemma4"].text
+        | {"hidden_size": 1536, "vocab_size_per_layer_input": VOCABULARY_SIZE + 3},
+        vision=_GEMMA_EYES,
+        markers=_GEMMA_MARKERS,
+    ),
+}
+
 
 def save(recipe, folder):
     """Save the model and its tokenizer as a fine-tune's script does, and return both."""
     import transformers
 
     tokenizer = _TOKENIZERS[recipe.tokenizer](transformers)
+    tokenizer.add_tokens(list(recipe.markers), special_tokens=True)
     model_class = getattr(transformers, recipe.model_class)
     settings = copy.deepcopy(_SIZES | {"vocab_size": len(tokenizer)} | recipe.text)
     if recipe.vision:
