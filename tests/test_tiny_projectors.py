@@ -72,8 +72,10 @@ def test_the_engine_sees_the_named_kind(kind):
     with opened(kind) as projector:
         assert lib.mtmd_support_audio(projector) == (kind == "audio")
         assert lib.mtmd_support_vision(projector) == (kind != "audio")
-        assert lib.mtmd_decode_use_non_causal(projector, ffi.NULL) == (kind == "vision-noncausal")
-        assert lib.mtmd_decode_use_mrope(projector) == (kind == "vision-mrope")
+        assert lib.mtmd_decode_use_non_causal(projector, ffi.NULL) == (
+            kind in ("vision-noncausal", "vision-gemma4")
+        )
+        assert lib.mtmd_decode_use_mrope(projector) == (kind in ("vision-mrope", "vision-qwen3"))
 
 
 @pytest.mark.parametrize("kind", PROJECTORS)

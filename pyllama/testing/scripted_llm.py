@@ -18,12 +18,11 @@ from pyllama.llm.llm import LLM
 from pyllama.llm.options import Options
 from pyllama.runtime.constraints.base import Constraint
 from pyllama.runtime.request import Request
-from pyllama.testing import blank_model, wording
+from pyllama.testing import wording
 from pyllama.testing.recital import Recital
 from pyllama.testing.replies import Line, line_of
 
 _SETTINGS = {
-    "n_ctx": blank_model.CONTEXT,  # a token is a byte
     "threads": 1,
     "gpu_layers": 0,
     "trial": False,
@@ -52,9 +51,11 @@ class ScriptedLLM(LLM):
     """Each request for a reply so far, except those that were refused."""
 
     def __init__(self, replies: object, **settings: Any) -> None:
+        from pyllama.testing import blank_model  # its writer is slow to import
+
         script = _Script(replies)
         template = settings.get("template")
-        chosen: dict[str, Any] = _SETTINGS | settings
+        chosen: dict[str, Any] = {"n_ctx": blank_model.CONTEXT, **_SETTINGS, **settings}
         super().__init__(
             blank_model.path(None if template is None else source_of(template)), **chosen
         )

@@ -13,7 +13,6 @@ from tiny_models import tiny_model
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
-from pyllama.capi import ffi, lib
 from pyllama.chat.media_parts import Inline
 from pyllama.compat import from_js
 
@@ -83,10 +82,9 @@ def test_a_projector_reports_its_progress_and_can_be_stopped(model):
 def test_image_token_limits_reach_a_projector_of_varying_resolution():
     def count(**limits):
         llm.set_projector(tiny_projector("vision-mrope"), **limits)
-        owner = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
-        return max(map(lib.mtmd_input_chunk_get_n_tokens, llm._media()._split(IMAGE, owner)))
+        return len(llm.embed_media(IMAGE))
 
-    with pl.LLM(tiny_model("qwen2vl"), n_ctx=16, **EXACT) as llm:
+    with pl.LLM(tiny_model("qwen2vl"), n_ctx=128, **EXACT) as llm:
         assert count() == 16
         assert count(image_min_tokens=36) == 36
         assert count(image_max_tokens=9) == 9
@@ -116,7 +114,7 @@ def test_javascript_media_by_path_and_by_url(seeing, tmp_path):
 def test_asend_decodes_media_off_the_event_loop(seeing, monkeypatch):
     threads, decode = [], Inline.decode
     monkeypatch.setattr(
-        Inline, "decode", lambda s: threads.append(threading.get_ident()) or decode(s)
+        Inline, "decode", lambda *given: threads.append(threading.get_ident()) or decode(*given)
     )
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": data_url()}}]}
     talk = seeing.conversation(max_tokens=1)

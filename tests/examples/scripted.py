@@ -1,17 +1,8 @@
 """Makes a tiny model say what a test needs, through the real engine."""
 
-import re
+from chat.formats import says
 
 from pyllama.llm.runner import Runner
-
-
-def spell(vocab, text):
-    """Markers as their tokens, all else a byte at a time, and then the end token."""
-    markers = {vocab.piece(t, special=True).decode(): t for t in vocab.user_defined_tokens}
-    tokens = []
-    for part in re.split(r"(<[^>]+>)", text):
-        tokens += [markers[part]] if part in markers else [3 + byte for byte in part.encode()]
-    return [*tokens, vocab.eos]
 
 
 def scripted(*texts, before_token=lambda request, index: None):
@@ -20,11 +11,11 @@ def scripted(*texts, before_token=lambda request, index: None):
 
     def stream(runner, prepare, messages, options):
         request, text = next(requests)
-        tokens = spell(runner.model.vocab, text)
+        write = says(runner, text)
 
         def say(logits, history):
             before_token(request, len(history))
-            logits[tokens[len(history)]] = 1000
+            write(logits, history)
 
         return start(runner, prepare, messages, options.updated({"sampler": say}))
 

@@ -40,7 +40,7 @@ def types_in(value):
 
 @pytest.fixture(scope="module")
 def qwen():
-    with open_llm(QWEN) as llm:
+    with open_llm.__wrapped__(QWEN) as llm:
         yield llm
 
 

@@ -9,14 +9,16 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
+from chat.formats import says
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_cluster import local_cluster
-from support import EXACT, TOLERANCE, UPSTREAM, forcing
+from support import EXACT, TOLERANCE, UPSTREAM
 from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
@@ -312,11 +314,7 @@ def test_reasoning_and_tool_calls_have_columns(actor_of):
     markers = dict.fromkeys(["<think>", "</think>", "<tool_call>", "</tool_call>"], "user")
     source = tiny_model("llama", template=template, extra_tokens=markers)
     call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-    with pl.Model(source) as model:
-        ids = {model.vocab.piece(t, special=True): t for t in model.vocab.user_defined_tokens}
-        text = f"<think>\nHm.\n</think>\n\n{call}".replace("<", "\0<").replace(">", ">\0").encode()
-        parts = [[ids[p]] if p in ids else [3 + byte for byte in p] for p in text.split(b"\0")]
-        say = forcing([token for part in parts for token in part] + [model.vocab.eos])
+    say = says(SimpleNamespace(model=pl.Model(source)), f"<think>\nHm.\n</think>\n\n{call}")
     actor = actor_of(plr.chat, source, {**EXACT, "n_ctx": 512}, tools=[weather], sampler=say)
     [row] = run(actor, ["Rain?"])
     assert (row["reply_reasoning"].strip(), row["reply_finish_reason"]) == ("Hm.", "tool_calls")

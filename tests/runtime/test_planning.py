@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pyllama.runtime.admission import tokens_needed
 from pyllama.runtime.cache import checkpoints
 from pyllama.runtime.cache.prefixes import common_prefix
-from pyllama.runtime.drafting.drafter import best_length
+from pyllama.runtime.drafting.drafter import Terms, best_length
 from pyllama.runtime.drafting.ngrams import NgramDrafter
 from pyllama.runtime.grants import Demand, shared_out
 from pyllama.runtime.request import MAX_DRAFT
@@ -92,7 +92,7 @@ def test_drafts_grow_with_their_chances_and_shrink_in_a_crowd():
 def test_an_ngram_draft_continues_an_earlier_occurrence(tokens, start):
     drafter = NgramDrafter()
     for end in range(min(start, len(tokens)), len(tokens) + 1):
-        draft = drafter.propose(tokens[:end], 5, 1, None)
+        draft = drafter.propose(tokens[:end], Terms(1, 5, 1, None))
         assert len(draft) <= 5
         if draft:
             assert bytes(tokens[end - 2 : end] + draft[:1]) in bytes(tokens[:end])
