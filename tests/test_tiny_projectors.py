@@ -19,7 +19,9 @@ SAMPLE_RATE = 16000
 def opened(kind, architecture=None, seed=0):
     params = lib.mtmd_context_params_default()
     params.use_gpu, params.warmup, params.n_threads = False, False, 1
-    architecture = architecture or ("qwen2vl" if kind == "vision-mrope" else "llama")
+    architecture = architecture or (
+        "qwen2vl" if kind in ("vision-mrope", "vision-qwen3") else "llama"
+    )
     with pl.Model(tiny_model(architecture)) as model:
         path = os.fsencode(tiny_projector(kind, seed))
         projector = lib.mtmd_init_from_file(path, model.handle, params)
