@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Literal
 
 from pyllama._base.reprs import described
+from pyllama.core.native.handle import Cancellable
 from pyllama.llm.results import Timings
-from pyllama.llm.stream import Cancellable
 from pyllama.llm.transcript import timings_of
 from pyllama.runtime.channel import Channel
 from pyllama.runtime.runtime import Runtime

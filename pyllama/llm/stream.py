@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from pyllama._base.reprs import counted, described
-from pyllama.core.native.handle import Closeable
+from pyllama.core.native.handle import Cancellable
 from pyllama.llm.results import Chunk, Reply, Value
 from pyllama.llm.transcript import Transcript
 from pyllama.runtime.channel import UNACCEPTED, Channel, Reason
@@ -19,33 +19,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _QUICK = 0.002  # seconds of parsing that an event loop will not miss
-
-
-class Cancellable(Closeable):
-    """Leaving `with` or `async with`, or dropping the object, cancels it."""
-
-    def cancel(self) -> None:
-        """End it."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        """The same as `cancel`."""
-        self.cancel()
-
-    def __del__(self) -> None:
-        self.cancel()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.cancel()
 
 
 class Stream(Cancellable, Generic[Value]):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
@@ -130,11 +130,18 @@ def inspect(
         partial(_with_layers, weight_bytes(each, path, progress)) for each in changes
     ]
     if projector:
-        own = projector is True
-        found = resolve_projector(source if projector is True else projector, progress=progress)
-        if found := found or (None if own else resolve(cast(Source, projector), progress=progress)):
+        if projector is True:
+            found = resolve_projector(source, progress=progress)
+        else:
+            found = named_projector(projector, progress)
+        if found:
             extras.append(partial(_with_projector, found, trial=checked.get("trial", True)))
     return ModelInfo(path, n_ctx, n_seq, cache_tokens, checked, extras)
+
+
+def named_projector(source: Source, progress: Progress = False) -> Path:
+    """The projector that belongs to `source`, or else its own file, whatever that is called."""
+    return resolve_projector(source, progress=progress) or resolve(source, progress=progress)
 
 
 def _with_layers(size: int, shares: Mapping[str, float]) -> Needs:

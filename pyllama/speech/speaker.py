@@ -18,8 +18,8 @@ from pyllama.core.native.handle import Closeable
 from pyllama.core.speech.synthesizer import Delivery, Synthesizer
 from pyllama.errors import InvalidArgumentError, UnsupportedError
 from pyllama.runtime.worker import Host
-from pyllama.sources import Source, resolve, resolve_projector
-from pyllama.sources.opening import Model, opened
+from pyllama.sources import Source, resolve_projector
+from pyllama.sources.opening import Model, named_projector, opened
 from pyllama.speech.narrator import LONGEST_VOICE, SHORTEST_VOICE, Narrator, Reading
 from pyllama.speech.passages import has_words, passages
 from pyllama.speech.stream import SpeechStream
@@ -208,9 +208,9 @@ class Speaker(Closeable):
 def _projector(model: Model, own: Source, named: Source | None, progress: Progress) -> Path:
     if not model.vocab.has_text:
         raise UnsupportedError(f"{model.path.name} cannot speak: it has no tokenizer")
-    path = resolve_projector(own if named is None else named, progress=progress)
-    if path is None and named is not None:
-        path = resolve(named, progress=progress)
+    if named is not None:
+        return named_projector(named, progress).absolute()
+    path = resolve_projector(own, progress=progress)
     if path is None:
         raise UnsupportedError(
             f"{model.path.name} cannot speak: no mmproj file that makes sound comes with it. "

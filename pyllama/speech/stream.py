@@ -7,21 +7,17 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from pyllama._base.reprs import described
 from pyllama.core.media.audio import Audio
-from pyllama.core.native.handle import Closeable
+from pyllama.core.native.handle import Cancellable
 from pyllama.runtime.worker import Host
 from pyllama.speech.narrator import Link, Narrator, Passage, Reading
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
 
 _AHEAD = 2  # passages: the one being heard, and the next
 
 
-class SpeechStream(Closeable):
+class SpeechStream(Cancellable):
     """The pieces of a sound, each an `Audio`, for `for` or `async for`. It stays a passage ahead.
 
     Leaving `with`, dropping it, and Ctrl-C or a task's cancellation while waiting on it all cancel it.
@@ -44,25 +40,6 @@ class SpeechStream(Closeable):
         self._is_cancelled = True
         for passage in self._queued.copy():
             passage.cancel()
-
-    def close(self) -> None:
-        """The same as `cancel`."""
-        self.cancel()
-
-    def __del__(self) -> None:
-        self.cancel()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        self.cancel()
 
     def __next__(self) -> Audio:
         with self._cancelled_on_failure():

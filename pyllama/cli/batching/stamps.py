@@ -12,7 +12,7 @@ from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import digest_of
 from pyllama.core.model.model import loaded
 from pyllama.llm.llm import LLM
-from pyllama.sources import resolve, resolve_projector
+from pyllama.sources.opening import named_projector
 
 _SAMPLE_BYTES = 1024
 _SHAPE_ANSWERS = ("template", "loras", "control_vectors")
@@ -44,7 +44,7 @@ class Stamps:
             *asked.limited(None),
             *picked,
             template and source_of(template),
-            projector and digest_of(resolve_projector(projector) or resolve(projector)),
+            projector and digest_of(named_projector(projector)),
             sorted((change.digest, scale) for change, scale in llm.adapters.items()),
         ]
         self.settings = _digest([self._model.files.digest, contents])

@@ -165,6 +165,33 @@ class Closeable:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled; make another")
 
 
+class Cancellable(Closeable):
+    """Leaving `with` or `async with`, or dropping the object, cancels it."""
+
+    def cancel(self) -> None:
+        """End it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """The same as `cancel`."""
+        self.cancel()
+
+    def __del__(self) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+
 class Resource(Closeable):
     """An object that owns native memory."""
 

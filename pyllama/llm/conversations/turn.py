@@ -15,9 +15,10 @@ from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 from pyllama._base.reprs import described
+from pyllama.core.native.handle import Cancellable
 from pyllama.errors import InvalidArgumentError
 from pyllama.llm.results import Chunk, Reply, Value
-from pyllama.llm.stream import Cancellable, Stream, in_own_thread, state_after
+from pyllama.llm.stream import Stream, in_own_thread, state_after
 from pyllama.runtime.channel import detached
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from pyllama.core.media.needs import MediaNeeds, ProjectorSettings
 from pyllama.core.media.projector import Projector, as_placed
 from pyllama.core.model.model import loaded
 from pyllama.errors import Error, UnsupportedError
-from pyllama.sources import Source, companions, resolve, resolve_projector
+from pyllama.sources import Source, companions, resolve_projector
 from pyllama.sources.lookup import anchored, located
-from pyllama.sources.opening import Model
+from pyllama.sources.opening import Model, named_projector
 
 Choice = Path | bool
 """A projector's file, True for the model's own, or False for none."""
@@ -22,7 +22,7 @@ Choice = Path | bool
 def resolved(projector: Source | bool | None, progress: Progress) -> Choice:
     if projector is None or isinstance(projector, bool):
         return bool(projector)
-    return resolve_projector(projector, progress=progress) or resolve(projector, progress=progress)
+    return named_projector(projector, progress)
 
 
 def at_hand(choice: Choice, model: Source) -> Choice:
