@@ -3,46 +3,63 @@
 map      `LLM.map` on a generator of 256 prompts, against `chat_many` on a list              tokens/s
 table    `pyllama embed` from a CSV to .npy, with its start, against `Embedder.embed` on a   rows/s
          list, and the command's peak memory against that on a tenth of the rows             MB
+
+Both run in lockstep, so a round or two are enough.
 """
 
 import argparse
-import contextlib
 import csv
+import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-import psutil
-from harness import arguments, compare, rate
+from harness import arguments
+from lockstep import Job, race, timed
 from workloads import ENCODER, PROSE, SENTENCES, THREADS
 
 import pyllama as pl
 
 SOURCE = f"{ENCODER}:F16"
-WARM_UP_ROWS = 100
+
+
+def show(row: str, unit: str, rounds: list[dict[str, float]]) -> None:
+    ratios = sorted(ours / theirs for ours, theirs in map(dict.values, rounds))
+    medians = (f"{name} {statistics.median(r[name] for r in rounds):.4g}" for name in rounds[0])
+    print(
+        f"{row:<10} {', '.join(medians)} {unit}: ratio {statistics.median(ratios):.3f} "
+        f"({ratios[0]:.3f} to {ratios[-1]:.3f} in {len(rounds)} rounds)",
+        flush=True,
+    )
+
+
+def chats(method: str, model: str, count: str) -> None:
+    """A job. With no cache, no prompt gains from another, in whatever order they come."""
+    prompts = [f"{n}. {SENTENCES[n % len(SENTENCES)]}" for n in range(int(count))]
+    llm = pl.LLM(model, n_ctx=512, parallel=8, threads=THREADS)
+
+    def tokens(prompts: list[str]) -> int:
+        items = iter(prompts) if method == "map" else prompts
+        replies = getattr(llm, method)(items, temperature=0, max_tokens=48, cache=False)
+        return sum(reply.usage.completion_tokens for reply in replies)
+
+    tokens(prompts[:2])
+    timed(lambda: tokens(prompts))
 
 
 def mapping(options: argparse.Namespace) -> None:
-    """With no cache, neither gains from what the other has read."""
-    prompts = [f"{n}. {SENTENCES[n % len(SENTENCES)]}" for n in range(options.prompts)]
-    keywords = {"temperature": 0, "max_tokens": 48, "cache": False}
-
-    def tokens(replies: Iterable[pl.Reply]) -> int:
-        return sum(reply.usage.completion_tokens for reply in replies)
-
-    with pl.LLM(options.model, n_ctx=512, parallel=8, threads=THREADS) as llm:
-        contenders = {
-            "map": lambda run: rate(lambda: tokens(llm.map(iter(prompts), **keywords))),
-            "chat_many": lambda run: rate(lambda: tokens(llm.chat_many(prompts, **keywords))),
+    def rates() -> dict[str, float]:
+        jobs = {
+            method: Job(__file__, "chats", method, options.model, options.prompts, sets_up=True)
+            for method in ("map", "chat_many")
         }
-        compare("map", "tokens/s", contenders, options.rounds)
+        counts = zip(jobs, race(list(jobs.values())), strict=True)
+        return {method: int(tokens) / jobs[method].seconds for method, tokens in counts}
+
+    show("map", "tokens/s", [rates() for _ in range(options.rounds)])
 
 
 def tickets(count: int) -> list[str]:
@@ -52,66 +69,52 @@ def tickets(count: int) -> list[str]:
     return [" ".join(words[at : at + chance.randint(6, 16)]) for at in starts]
 
 
-def command(texts: list[str], folder: Path) -> tuple[float, float]:
-    """Its seconds, and the most MB that it held."""
-    table, output = folder / "tickets.csv", folder / "vectors.npy"
+def embeddings(count: str) -> None:
+    """A job."""
+    texts, embedder = tickets(int(count)), pl.Embedder(SOURCE, threads=THREADS)
+    embedder.embed(texts[:100])
+    timed(lambda: embedder.embed(texts)[-1].tolist())
+
+
+def command(count: int, output: Path) -> Job:
+    table = output.with_suffix(".csv")
     with table.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([("id", "body"), *enumerate(texts)])
-    output.unlink(missing_ok=True)  # or it would resume
-    flags = ["-m", SOURCE, "--threads", str(THREADS), "-i", table, "--column", "body", "-o", output]
-    start, peak = time.perf_counter(), 0
-    with psutil.Popen(
-        [sys.executable, "-m", "pyllama", "embed", *flags], stderr=subprocess.PIPE, text=True
-    ) as child:
-        while child.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, child.memory_info().rss)
-            time.sleep(0.05)
-        seconds = time.perf_counter() - start
-        if child.returncode:
-            sys.exit(child.stderr.read())
-    return seconds, peak / 1e6
+        csv.writer(file).writerows([("id", "body"), *enumerate(tickets(count))])
+    flags = ["-m", SOURCE, "--threads", THREADS, "-i", table, "--column", "body", "-o", output]
+    return Job("-m", "pyllama", "embed", *flags)
 
 
 def table(options: argparse.Namespace) -> None:
-    texts, peaks = tickets(options.table_rows), defaultdict(list)
-
-    def of_command(count: int) -> float:
-        seconds, peak = command(texts[:count], Path(folder))
-        peaks[count].append(peak)
-        vectors = np.load(Path(folder, "vectors.npy"))
-        if len(vectors) != count or vectors[-1] @ embedder.embed(texts[count - 1]) < 0.999:
-            sys.exit("the embeddings differ, so their speeds cannot be compared")
-        return count / seconds
-
-    def size(run: int) -> int:
-        return len(texts) if run else min(WARM_UP_ROWS, len(texts) // 20)
-
-    with pl.Embedder(SOURCE, threads=THREADS) as embedder, tempfile.TemporaryDirectory() as folder:
-        contenders = {
-            "command": lambda run: of_command(size(run)),
-            "Embedder.embed": lambda run: rate(lambda: len(embedder.embed(texts[: size(run)]))),
-        }
-        compare("table", "rows/s", contenders, options.rounds)
-        for _ in range(options.rounds):
-            of_command(len(texts) // 10)
-    many, few = (statistics.median(peaks[count]) for count in (len(texts), len(texts) // 10))
-    print(
-        f"memory     {len(texts):,} rows {many:.1f}, {len(texts) // 10:,} rows {few:.1f} MB: "
-        f"ratio {many / few:.2f}"
-    )
+    count, rates, peaks = options.table_rows, [], []
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            library = Job(__file__, "embeddings", count, sets_up=True)
+            whole = command(count, output := Path(folder, "whole.npy"))
+            last, _ = race([library, whole])
+            vectors = np.load(output)
+            if len(vectors) != count or vectors[-1] @ json.loads(last) < 0.999:
+                sys.exit("the embeddings differ, so their speeds cannot be compared")
+            race([tenth := command(count // 10, Path(folder, "tenth.npy"))])
+        rates.append({"command": count / whole.seconds, "Embedder.embed": count / library.seconds})
+        peaks.append({f"{count:,} rows": whole.peak_mb, f"{count // 10:,} rows": tenth.peak_mb})
+    show("table", "rows/s", rates)
+    show("memory", "MB", peaks)
 
 
 ROWS = {"map": mapping, "table": table}
+JOBS = {"chats": chats, "embeddings": embeddings}
 
 
 def main() -> None:
+    if sys.argv[1:] and sys.argv[1] in JOBS:
+        return JOBS[sys.argv[1]](*sys.argv[2:])
     own = argparse.ArgumentParser(add_help=False)
     own.add_argument("--prompts", type=int, default=256)
     own.add_argument("--table-rows", type=int, default=100_000)
     options = arguments(__doc__, list(ROWS), own)
     for row in options.rows:
         ROWS[row](options)
+    return None
 
 
 if __name__ == "__main__":
