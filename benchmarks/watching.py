@@ -28,15 +28,14 @@ from workloads import ENCODER, SENTENCES, STORIES, THREADS
 
 import pyllama as pl
 from pyllama.capi import _log
-from pyllama.encoders import task
-from pyllama.watching.metrics import Meter
+from pyllama.watching.metrics import Call, Meter
 from pyllama.watching.reports import Report
 
 SETTINGS: dict[str, Any] = {"ignore_eos": True, "temperature": 0, "cache": False}
 WATCHERS = {
-    Meter: ["watch", "_count"],
+    Meter: ["watch", "_count_ended"],
     Report: ["send", "_send_if_cancelled", "__exit__", "__del__"],
-    task: ["Channel"],  # an encoder needs one for nothing else
+    Call: ["__init__", "__enter__", "__exit__"],
     _log: ["receive"],
 }
 FIRST_REPLY = "from pyllama.testing import scripted; scripted(['Hi']).chat('Hi')"

@@ -45,16 +45,18 @@ _thread = _Thread()
 
 
 def receive(level: int, text: str) -> None:
-    _thread.level = _LEVELS.get(level, _thread.level)
+    _thread.level = level = _LEVELS.get(level, _thread.level)
+    if level == _CHATTER and not logger.isEnabledFor(level) and not _thread.unfinished:
+        return
     if ": unparsed " in text:
         text = _QUOTED_REPLY.sub(r"\1\n", text)
     # The engine logs __func__, which has our symbol prefix.
     *lines, _thread.unfinished = (_thread.unfinished + text.removeprefix("pyllama_")).split("\n")
     for line in filter(str.strip, lines):
-        is_false_alarm = _thread.level > logging.INFO and _FALSE_ALARMS.search(line)
-        if _thread.level == logging.ERROR and not is_false_alarm:
+        is_false_alarm = level > logging.INFO and _FALSE_ALARMS.search(line)
+        if level == logging.ERROR and not is_false_alarm:
             _thread.errors.append(line)
-        logger.log(_CHATTER if is_false_alarm else _thread.level, "%s", line)
+        logger.log(_CHATTER if is_false_alarm else level, "%s", line)
 
 
 def take_errors() -> list[str]:

@@ -12,11 +12,10 @@ from pyllama.core.native.handle import Closeable
 from pyllama.encoders.calls import Errand, Work
 from pyllama.encoders.pooler import Pooler, longest_text
 from pyllama.encoders.tokenizer import Tokenizer
-from pyllama.runtime.channel import Channel
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source
 from pyllama.sources.opening import Model, opened
-from pyllama.watching.metrics import Meter, Metrics
+from pyllama.watching.metrics import Call, Meter, Metrics
 
 T = TypeVar("T")
 
@@ -86,15 +85,9 @@ class EncoderTask(Closeable):
         return self.max_tokens if checks.boolean("truncate", truncate) else None
 
     def _run(self, work: Work[T], progress: Progress) -> T:
-        with (
-            reporting(progress, "Reading") as report,
-            self._meter.watch(Channel(), self._operation) as channel,
-        ):
-            return Errand(self._host.worker, work, report, channel.tally).run()
+        with reporting(progress, "Reading") as report, Call(self._meter, self._operation) as tally:
+            return Errand(self._host.worker, work, report, tally).run()
 
     async def _arun(self, work: Work[T], progress: Progress) -> T:
-        with (
-            reporting(progress, "Reading") as report,
-            self._meter.watch(Channel(), self._operation) as channel,
-        ):
-            return await Errand(self._host.worker, work, report, channel.tally).arun()
+        with reporting(progress, "Reading") as report, Call(self._meter, self._operation) as tally:
+            return await Errand(self._host.worker, work, report, tally).arun()

@@ -21,7 +21,7 @@ from pyllama.errors import ClosedError, Error
 Reason = Literal["stop", "length", "tool_calls", "cancelled"]
 Waker = Callable[[], object]
 
-_ids = itertools.count(1)
+request_ids = itertools.count(1)
 UNACCEPTED = -1
 """As the count of pieces seen, it waits for the request to be accepted."""
 
@@ -70,7 +70,7 @@ class Tally:
 
 class Channel:
     def __init__(self, priority: int = 0) -> None:
-        self.id, self.priority = next(_ids), priority
+        self.id, self.priority = next(request_ids), priority
         self.rank = (-priority, self.id)
         """The lowest goes first."""
         self.accepted = False

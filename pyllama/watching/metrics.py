@@ -1,24 +1,29 @@
 """Adds up a model's requests."""
 
 import bisect
+import contextlib
 import itertools
 import math
 import os
 import threading
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
-from pyllama.runtime.channel import Channel
-from pyllama.watching.records import record_of
-from pyllama.watching.reports import Report
+from pyllama.runtime.channel import Channel, Tally, request_ids
+from pyllama.watching.records import Record, record_of
+from pyllama.watching.reports import Report, is_heard, tell
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, math.inf)
 _SUMMED = (
     *("prompt_tokens", "cached_tokens", "completion_tokens"),
     *("queue_seconds", "prompt_seconds", "generation_seconds"),
 )
+# A step leaves the processor's caches cold, so sums cost far less in bulk.
+_SUMMED_AT_ONCE = 64
 
 # Reentrant, since the collection of a stream may end a request at any moment.
 _counting = threading.RLock()
@@ -71,8 +76,9 @@ class Meter:
     """One model's. Whichever thread ends a request counts it, so none needs a reader."""
 
     def __init__(self, model: str) -> None:
-        self._model = model
+        self.model = model
         self._uncounted: dict[Channel, str] = {}
+        self._unsummed: deque[tuple[Record, bool]] = deque()
         self._totals: dict[str, Any] = dict(vars(Metrics()))
         self._first_tokens = [0] * len(SECONDS)
 
@@ -81,29 +87,68 @@ class Meter:
     ) -> Report:
         """Call it in the caller's own context, which the report keeps."""
         self._uncounted[channel] = operation
-        channel.watch(partial(self._count, channel))
-        return Report(channel, operation, self._model, options or {})
+        channel.watch(partial(self._count_ended, channel))
+        return Report(channel, operation, self.model, options or {})
+
+    def count(self, record: Record, *, has_first_token: bool = False) -> None:
+        self._unsummed.append((record, has_first_token))
+        if len(self._unsummed) >= _SUMMED_AT_ONCE:
+            self._sum()
 
     def metrics(self) -> Metrics:
         with _counting:
             # A reader may hear of an end before this does.
             for channel in self._uncounted.copy():
                 if channel.ended:
-                    self._count(channel)
+                    self._count_ended(channel)
+            self._sum()
             within = dict(zip(SECONDS, itertools.accumulate(self._first_tokens), strict=True))
             return replace(Metrics(**self._totals), first_tokens=within)
 
-    def _count(self, channel: Channel) -> None:
+    def _count_ended(self, channel: Channel) -> None:
         with _counting:
-            if (operation := self._uncounted.pop(channel, None)) is None:
-                return
-            record, totals = record_of(channel, operation, self._model), self._totals
-            totals["requests"] += 1
-            totals["failed"] += record.outcome == "error"
-            totals["cancelled"] += record.outcome == "cancelled"
-            for name in _SUMMED:
-                totals[name] += getattr(record, name)
-            if record.completion_tokens or channel.tally.first_token:
-                wait = record.queue_seconds + record.prompt_seconds
-                totals["first_token_seconds"] += wait
-                self._first_tokens[bisect.bisect_left(SECONDS, wait)] += 1
+            if (operation := self._uncounted.pop(channel, None)) is not None:
+                record = record_of(channel, operation, self.model)
+                has_begun = bool(record.completion_tokens or channel.tally.first_token)
+                self.count(record, has_first_token=has_begun)
+
+    def _sum(self) -> None:
+        totals = self._totals
+        with _counting, contextlib.suppress(IndexError):
+            while True:
+                record, has_first_token = self._unsummed.popleft()
+                totals["requests"] += 1
+                totals["failed"] += record.outcome == "error"
+                totals["cancelled"] += record.outcome == "cancelled"
+                for name in _SUMMED:
+                    totals[name] += getattr(record, name)
+                if has_first_token:
+                    wait = record.queue_seconds + record.prompt_seconds
+                    totals["first_token_seconds"] += wait
+                    self._first_tokens[bisect.bisect_left(SECONDS, wait)] += 1
+
+
+class Call:
+    """A request that only reads, and ends in its caller's thread, so that it needs no channel."""
+
+    def __init__(self, meter: Meter, operation: str) -> None:
+        self._meter, self._operation = meter, operation
+        self._id, self._tally = next(request_ids), Tally(perf_counter())
+
+    def __enter__(self) -> Tally:
+        return self._tally
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        tally, now = self._tally, perf_counter()
+        if isinstance(error, Exception):
+            outcome, failure = "error", type(error).__qualname__
+        else:
+            outcome, failure = "stop" if error is None else "cancelled", None
+        started = tally.started or now
+        tokens, seconds = (tally.prompt_tokens, 0, 0), (started - tally.created, now - started, 0.0)
+        record = Record(
+            self._id, self._operation, self._meter.model, outcome, failure, *tokens, *seconds
+        )
+        self._meter.count(record)
+        if is_heard():
+            tell(record, {}, tally.created)

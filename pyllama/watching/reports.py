@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from pyllama.runtime.channel import Channel, detached
 from pyllama.watching import spans
-from pyllama.watching.records import record_of
+from pyllama.watching.records import Record, record_of
 
 _log = logging.getLogger("pyllama.requests")
 _MESSAGE = (
@@ -17,6 +17,23 @@ _MESSAGE = (
     "%(queue_seconds).3f s queued, %(prompt_seconds).3f s reading, "
     "%(generation_seconds).3f s generating"
 )
+
+
+def is_heard() -> bool:
+    return _log.isEnabledFor(logging.INFO) or spans.may_trace()
+
+
+def tell(record: Record, parameters: Mapping[str, object], created: float) -> None:
+    try:
+        if tracer := spans.tracer():
+            spans.make(tracer, record, parameters, created)
+        if _log.isEnabledFor(logging.INFO):
+            fields = record._asdict()
+            shown = {**fields, "ending": record.error or record.outcome}
+            _log.info(_MESSAGE, shown, extra={"pyllama": fields})
+    except Exception:  # as `logging` treats a broken handler: the request must not suffer
+        if logging.raiseExceptions:
+            traceback.print_exc()
 
 
 class Report:
@@ -40,11 +57,11 @@ class Report:
             context = self._unsent.pop()
         except IndexError:
             return
-        try:
-            context.run(self._tell, has_calls)
-        except Exception:  # as `logging` treats a broken handler: the request must not suffer
-            if logging.raiseExceptions:
-                traceback.print_exc()
+        if is_heard():
+            record = record_of(self.channel, self._operation, self._model)
+            if has_calls and record.outcome == "stop":
+                record = record._replace(outcome="tool_calls")
+            context.run(tell, record, self._parameters, self.channel.tally.created)
 
     def abandon(self, error: BaseException) -> None:
         """For an error in the caller's own thread."""
@@ -69,17 +86,3 @@ class Report:
     def _send_if_cancelled(self) -> None:
         if self.channel.ending.outcome == "cancelled":
             self.send()
-
-    def _tell(self, has_calls: bool) -> None:
-        tracer, is_logged = spans.tracer(), _log.isEnabledFor(logging.INFO)
-        if not (tracer or is_logged):
-            return
-        record = record_of(self.channel, self._operation, self._model)
-        if has_calls and record.outcome == "stop":
-            record = record._replace(outcome="tool_calls")
-        if tracer:
-            spans.make(tracer, record, self._parameters, self.channel.tally.created)
-        if is_logged:
-            fields = record._asdict()
-            shown = {**fields, "ending": record.error or record.outcome}
-            _log.info(_MESSAGE, shown, extra={"pyllama": fields})

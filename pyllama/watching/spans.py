@@ -15,6 +15,7 @@ from pyllama.watching.records import CHAT, COMPLETION, Record
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer, TracerProvider
 
+_NAMES_A_PROVIDER = "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
 _NUMBERS = {
     **dict.fromkeys(["max_tokens", "seed"], int),
     **dict.fromkeys(["temperature", "top_k", "top_p"], float),
@@ -32,9 +33,13 @@ def parameters(options: Mapping[str, Any]) -> dict[str, Any]:
     return found | ({"gen_ai.output.type": "json"} if "schema" in options else {})
 
 
+def may_trace() -> bool:
+    """It is slow to import, and has no provider unless the program or its environment gives it one."""
+    return _NAMES_A_PROVIDER or "opentelemetry.trace" in sys.modules
+
+
 def tracer() -> Tracer | None:
-    """It is slow to import, and has no provider unless the program or this variable gives it one."""
-    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+    if not may_trace():
         return None
     try:
         from opentelemetry import trace

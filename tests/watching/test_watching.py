@@ -212,6 +212,27 @@ def test_encoders_are_watched_too(logged, spans):
     assert spans()[0].name.split()[0] == names.GenAiOperationNameValues.EMBEDDINGS.value
 
 
+def test_an_encoders_totals_are_the_sum_of_its_records_however_calls_end(logged):
+    def interrupt(fraction):
+        raise KeyboardInterrupt
+
+    with pl.Embedder(bert(), **EXACT) as embedder:
+        for count in range(70):  # more than are summed at once
+            embedder.embed("tide " * (count % 5 + 1))
+        with pytest.raises(KeyboardInterrupt):
+            embedder.embed("tide", progress=interrupt)
+        with pytest.raises(pl.ContextFullError):
+            embedder.embed("word " * 9000)
+    metrics, records = embedder.metrics(), logged()
+    endings = [(each["outcome"], each["error"]) for each in records[-3:]]
+    assert endings == [("stop", None), ("cancelled", None), ("error", "ContextFullError")]
+    assert (metrics.requests, metrics.cancelled, metrics.failed) == (72, 1, 1)
+    assert len({each["id"] for each in records}) == 72
+    for name in ("prompt_tokens", "queue_seconds", "prompt_seconds"):
+        assert getattr(metrics, name) == pytest.approx(sum(each[name] for each in records))
+        assert getattr(metrics, name) > 0
+
+
 def test_the_server_counts_direct_calls_and_its_own_once(logged):
     with scripted(["direct", "served"]) as llm, running(create_app(llm)) as server:
         llm.chat("Hi")
