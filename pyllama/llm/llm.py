@@ -27,7 +27,7 @@ from pyllama.core.media.projector import Modalities
 from pyllama.core.media.video import Video
 from pyllama.core.model.adapters import Change
 from pyllama.core.model.model import Kind
-from pyllama.core.model.settings import ContextSettings, TaskSettings
+from pyllama.core.model.settings import ContextSettings, ModelSettings, TaskSettings
 from pyllama.core.native.engine import Floats
 from pyllama.core.native.handle import Closeable
 from pyllama.core.sampling import norms
@@ -42,6 +42,7 @@ from pyllama.llm.items import Defaults, Item, require_many
 from pyllama.llm.keywords import CacheOptions, ChatOptions, CompleteOptions, RenderOptions
 from pyllama.llm.loading import caching, drafting, projectors, setup
 from pyllama.llm.loading.drafting import Draft
+from pyllama.llm.loading.home import Home
 from pyllama.llm.loading.projectors import ProjectorSource
 from pyllama.llm.many import Run
 from pyllama.llm.options import Options
@@ -53,7 +54,7 @@ from pyllama.llm.stream import Stream
 from pyllama.runtime.jobs import Scoring
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source
-from pyllama.sources.adapters.opening import DefaultAdapters
+from pyllama.sources.adapters.opening import DefaultAdapters, open_all, with_scales
 from pyllama.sources.opening import Model, opened
 from pyllama.watching.metrics import Metrics
 
@@ -157,23 +158,25 @@ class LLM(Closeable):
         template = None if template is None else source_of(template)
         self._cancellations, self._progress = 0, progress
 
+        changes, choice = with_scales(adapters), projectors.resolved(projector, progress)
+        home, loading = Home(source), checks.part(checked, ModelSettings)
+        if not isinstance(source, Model):
+            beside = setup.room_beside(home, loading, seeing.gpu and choice, changes, progress)
+            loading = room | beside | loading
+
         with ExitStack() as owned:
-            loading = checked
-            if not isinstance(source, Model):
-                loading = {**room, **setup.room_for_projector(source, projector, seeing), **checked}
             self.model = model = opened(source, loading, progress, owned)
-            guesser = drafting.open_guesser(draft, source, model, progress, owned)
-            self._media = ProjectorSource(source, model, checked.get("threads"), progress)
+            guesser = drafting.open_guesser(draft, home, model, progress, owned)
+            self._media = ProjectorSource(home.source, model, checked.get("threads"), progress)
             owned.callback(self._media.close)
-            choice = projectors.resolved(projector, progress)
             # Before the sizes are chosen, for the memory that is then free.
-            options = options.updated({"adapters": setup.open_adapters(model, adapters, progress)})
+            options = options.updated({"adapters": open_all(model, changes, progress)})
             blueprints = setup.blueprints(
                 model,
                 guesser,
                 (n_ctx, self.parallel, cache_tokens),
                 checks.part(checked, ContextSettings),
-                self._media.needs(choice, seeing),
+                projectors.needs_of(projectors.at_hand(choice, home), model, seeing),
             )
             self._media.choose(choice, seeing, blueprints[0].step_size)
             start = functools.partial(starter.start, blueprints, guesser)
@@ -194,7 +197,7 @@ class LLM(Closeable):
     @adapters.setter
     def adapters(self, adapters: DefaultAdapters | None) -> None:
         _ = self._host.worker
-        scales = setup.open_adapters(self.model, adapters)
+        scales = open_all(self.model, with_scales(adapters))
         self._runner.defaults = self._runner.defaults.updated({"adapters": scales})
 
     @property

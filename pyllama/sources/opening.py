@@ -11,8 +11,7 @@ from pyllama._base import checks
 from pyllama._base.progress import Progress
 from pyllama.core.context.inspection import Extra, InspectSettings, ModelInfo
 from pyllama.core.layers import hidden_states
-from pyllama.core.media import needs
-from pyllama.core.media.needs import ProjectorSettings
+from pyllama.core.media.needs import ProjectorFile, ProjectorSettings
 from pyllama.core.model.adapters import Adapters, blend, scaled
 from pyllama.core.model.footprint import HOST, Needs
 from pyllama.core.model.model import ModelFile
@@ -21,7 +20,7 @@ from pyllama.core.model.settings import ComputeSettings, ModelSettings
 from pyllama.core.native.engine import Floats
 from pyllama.errors import InvalidArgumentError
 from pyllama.sources import Source, resolve, resolve_projector
-from pyllama.sources.adapters.opening import DefaultAdapters, listed, weight_bytes
+from pyllama.sources.adapters.opening import DefaultAdapters, weight_bytes, with_scales
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -124,10 +123,10 @@ def inspect(
         ```
     """
     checked = checks.checked(settings, InspectSettings, beside=checks.keywords_of(inspect))
-    changes = listed(adapters)
+    changes = with_scales(adapters)
     path = resolve(source, progress=progress).absolute()
     extras: list[Extra] = [
-        partial(_with_layers, weight_bytes(each, path, progress)) for each in changes
+        partial(_with_layers, weight_bytes(each, path, progress)) for each, _ in changes
     ]
     if projector:
         if projector is True:
@@ -150,9 +149,10 @@ def _with_layers(size: int, shares: Mapping[str, float]) -> Needs:
 
 
 def _with_projector(path: Path, shares: Mapping[str, float], *, trial: bool) -> Needs:
-    memory = needs.measured(path, ProjectorSettings(gpu=len(shares) > 1), trial=trial).memory
+    file = ProjectorFile(path)
+    memory = file.needs(ProjectorSettings(gpu=len(shares) > 1), trial=trial).memory
     device = max(memory, key=memory.__getitem__, default=HOST)
-    weights = Counter({device: needs.header_of(path).weight_bytes})
+    weights = Counter({device: file.header.weight_bytes})
     return Needs(copied=weights, compute=Counter(memory) - weights)
 
 

@@ -13,6 +13,7 @@ import pytest
 from core.helpers import feed
 from support import SMOLLM, TESTS, run_python
 from tiny.files import new_path, write
+from tiny_drafters import counting_model, eagle_head
 from tiny_models import ARCHITECTURES, KINDS, N_EMBD, tiny_model
 
 import pyllama as pl
@@ -145,6 +146,19 @@ def test_a_draft_models_cache_counts(leave):
         assert alone.n_ctx == 8192
     with pytest.warns(RuntimeWarning, match="n_ctx=4096"):
         pl.LLM(path, draft=long_model(seed=1), **sizes).close()
+
+
+def test_a_draft_heads_cache_counts(leave):
+    path, head = counting_model("llama"), eagle_head()
+    sizes = {"parallel": 1, "n_batch": 128, "n_ubatch": 128}
+    weights, cache = path.stat().st_size + head.stat().st_size, 4096 * 2 * N_EMBD * 2
+    all_else = need(path, n_batch=128, n_ubatch=128) + weights
+    leave((all_else + 1.5 * cache) / 0.9)
+    with pl.LLM(path, draft=head, **sizes, **ON_CPU) as llm:
+        assert llm.n_ctx == 4096
+    leave((all_else + 0.5 * cache) / 0.9)
+    with pytest.warns(RuntimeWarning, match="n_ctx=2048"):
+        pl.LLM(path, draft=head, **sizes, **ON_CPU).close()
 
 
 @pytest.mark.filterwarnings("always:memory is short")

@@ -1,8 +1,11 @@
 """Where the engine puts a model, on the devices of stand_in.c."""
 
+import shutil
+
 import pytest
 from plugin_tools import run, small
 from tiny_lora import tiny_lora
+from tiny_projectors import tiny_projector
 
 import pyllama as pl
 
@@ -93,6 +96,35 @@ def test_auto_offloads_what_fits_and_a_fork_falls_back_to_the_cpu(gpus):
             assert "spawn" in refusal(pl.BackendError, pl.Model, small, devices=["GPU0"])
 
         in_fork(check)
+    """)
+
+
+def test_auto_keeps_room_for_adapters_and_a_projector_of_any_name(gpus, tmp_path):
+    gpus("g")
+    script = """
+        def layers_with(room, **keywords):
+            os.environ["GGML_STAND_IN_FREE"] = str(2**30 + room)
+            with pl.LLM(small, n_ctx=256, parallel=1, threads=1, **keywords) as llm:
+                return llm.model.gpu_layers
+
+        whole = pl.inspect(small, n_ctx=256, gpu_layers="all")
+        needed = whole.memory.by_device["GPU0"]
+        lora, projector = arguments
+        assert layers_with(needed) == whole.gpu_layers
+        assert layers_with(needed, adapters=iter([lora])) < whole.gpu_layers
+        assert layers_with(needed + pl.inspect(lora).weight_bytes, adapters=lora) == whole.gpu_layers
+        assert layers_with(needed, projector=projector) < whole.gpu_layers
+        assert layers_with(needed, projector=projector, projector_gpu=False) == whole.gpu_layers
+    """
+    run(script, tiny_lora(), shutil.copy(tiny_projector("vision"), tmp_path / "eyes.gguf"))
+
+
+def test_an_llm_that_is_kept_on_the_cpu_starts_no_driver(gpus):
+    gpus("g")
+    run("""
+        for settings in ({"gpu_layers": 0}, {"devices": ["CPU"]}):
+            pl.LLM(small, n_ctx=64, threads=1, **settings).close()
+        assert pl.capi.lib.ggml_backend_dev_count() == 1 < len(pl.devices())
     """)
 
 

@@ -3,6 +3,7 @@ import io
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
@@ -13,6 +14,8 @@ from tiny_models import KINDS, tiny_model
 from tiny_projectors import tiny_projector
 
 import pyllama as pl
+from pyllama.capi import _native
+from pyllama.core.model.files.header import Header
 
 GREEDY = {"temperature": 0, "max_tokens": 2, "ignore_eos": True, "logprobs": 3}
 COLOURS = ["red", "green", "blue", "yellow"]
@@ -184,6 +187,22 @@ def test_media_of_odd_sizes_kill_nothing():
     projectors = map(tiny_projector, ("vision", "audio"))
     outcomes = run_python(script, tiny_model("llama"), *projectors)
     assert (outcomes[:3], len(outcomes), outcomes[-1]) == ("111", 7, "E")
+
+
+def test_a_load_lists_its_folder_and_measures_its_projector_once(tmp_path, monkeypatch):
+    def calls_of(owner, name):
+        calls, original = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: calls.append(given[0]) or original(*given))
+        return calls
+
+    model = shutil.copy(tiny_model("llama"), tmp_path / "m.gguf")
+    projector = shutil.copy(tiny_projector("vision"), tmp_path / "mmproj.gguf")
+    listed, read = calls_of(Path, "glob"), calls_of(Header, "read")
+    measured = calls_of(_native, "projector_needs")
+    for choice in (True, projector):
+        del listed[:], read[:], measured[:]
+        pl.LLM(model, projector=choice, n_ctx=256, threads=1).close()
+        assert (listed.count(tmp_path), read.count(projector), len(measured)) == (1, 1, 1)
 
 
 @pytest.mark.parametrize("source", ["m.gguf", ".", ".:F32"])

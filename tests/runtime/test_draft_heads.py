@@ -13,6 +13,10 @@ from tiny_drafters import (
 from tiny_models import tiny_model
 
 import pyllama as pl
+from pyllama.capi import _native
+from pyllama.core import head as heads_at_work
+from pyllama.core.model.model import loaded
+from pyllama.core.native import engine
 
 PROMPT = [3, 90, 17, 200, 41, 42]
 SAMPLED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True, "logprobs": 2}
@@ -55,6 +59,23 @@ def test_a_head_changes_no_bit(pair):
     assert usage.accepted_tokens >= {"own": 35, "mtp": 35, "eagle": 3, "eagle-hybrid": 3}.get(
         pair, 0
     )
+
+
+@pytest.mark.parametrize("pair", ["own", "mtp", "eagle", "dflash"])
+def test_the_cache_that_is_foreseen_for_a_head_is_the_engines(pair, monkeypatch):
+    seen, original = [], heads_at_work._open
+
+    def measured(file, weights, blueprint, target):
+        context, model = original(file, weights, blueprint, target), loaded(blueprint.model).header
+        own_weights = 0 if file.header is model else file.header.weight_bytes
+        cache = sum(row[3] for row in _native.breakdown(engine.address(context)))
+        seen.extend([file.memory(model, blueprint.params()) - own_weights, cache])
+        return context
+
+    monkeypatch.setattr(heads_at_work, "_open", measured)
+    model, draft = PAIRS[pair]()
+    pl.LLM(model, draft=draft, cache_type_k="f32", **SMALL).close()
+    assert seen[0] == seen[1] > 0
 
 
 def test_a_hybrid_model_takes_a_wrong_guess_back_without_reading_again(steps):

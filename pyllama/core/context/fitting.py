@@ -11,6 +11,7 @@ from pyllama.core.context import parameters
 from pyllama.core.context.gauge import Gauge, at_most
 from pyllama.core.model import room
 from pyllama.core.model.footprint import HOST
+from pyllama.core.model.heads import HeadFile
 from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.model.settings import ContextSettings
 from pyllama.core.native.engine import Pointer
@@ -36,6 +37,8 @@ class Blueprint(NamedTuple):
     settings: ContextSettings
     undo_depth: int = 0
     """How many snapshots of a state to keep, where the engine can."""
+    head: HeadFile | None = None
+    """A draft head that will run beside it."""
 
     @property
     def step_size(self) -> int:
@@ -86,6 +89,7 @@ def choose(
         return wanted
     free = room.free_on(gpu for model in models for gpu in model.loader.placement.gpus)
     most = sum(each.model.weight_bytes + at_most(each.model, _quiet(each)) for each in wanted)
+    most += sum(_for_head(each).total() for each in wanted)
     if most + (later := Counter(reserved)).total() <= _HEADROOM * min(free.values()):
         return wanted
 
@@ -118,9 +122,17 @@ def _measure(gauge: Gauge, blueprints: Sequence[Blueprint]) -> tuple[Counter[str
     mapped = 0
     for each in blueprints:
         needs = gauge.measure(each.model, _quiet(each))
-        needed += needs.context
+        needed += needs.context + _for_head(each)
         mapped += needs.mapped[HOST] if loaded(each.model).loader.maps_weights else 0
     return needed, mapped
+
+
+def _for_head(blueprint: Blueprint) -> Counter[str]:
+    if blueprint.head is None:
+        return Counter()
+    model = blueprint.model
+    device = model.devices[-1].name if model.gpu_layers else HOST
+    return Counter({device: blueprint.head.memory(loaded(model).header, _quiet(blueprint))})
 
 
 def _budget(free: Mapping[str, int], mapped: int) -> dict[str, int]:

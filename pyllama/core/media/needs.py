@@ -53,7 +53,22 @@ class MediaNeeds(NamedTuple):
     """The most tokens of an image that attends both ways, and so must be read in one step."""
 
 
-def header_of(path: Path) -> Header:
+class ProjectorFile:
+    """Measuring plans all of its graphs, so it is done once for each of the settings."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.header = path, _header_of(path)
+        self._measured: dict[ProjectorSettings, MediaNeeds] = {}
+
+    def needs(self, settings: ProjectorSettings, *, trial: bool) -> MediaNeeds:
+        if settings not in self._measured:
+            if trial:
+                file_trial.require_passed("projector", self.path, self.header)
+            self._measured[settings] = _measure(self.path, settings)
+        return self._measured[settings]
+
+
+def _header_of(path: Path) -> Header:
     if (header := Header.read(path)).architecture != "clip":
         raise ModelError(f"{path} is not a projector")
     keys = header.metadata
@@ -63,10 +78,8 @@ def header_of(path: Path) -> Header:
     return header
 
 
-def measured(path: Path, settings: ProjectorSettings, *, trial: bool) -> MediaNeeds:
-    header, params = header_of(path), settings.params()
-    if trial:
-        file_trial.require_passed("projector", path, header)
+def _measure(path: Path, settings: ProjectorSettings) -> MediaNeeds:
+    params = settings.params()
     with delaying_exit():
         memory, at_once = _native.projector_needs(os.fsencode(path), engine.address(params))
     return MediaNeeds(memory, _largest(at_once, settings) if at_once > 0 else 0)

@@ -10,10 +10,10 @@ from cachetools import LRUCache
 
 from pyllama._base.progress import Progress, Report, reporting
 from pyllama.capi import ffi, lib
-from pyllama.core.media import grid, needs
+from pyllama.core.media import grid
 from pyllama.core.media.grid import Grid
 from pyllama.core.media.media import Media
-from pyllama.core.media.needs import ProjectorSettings
+from pyllama.core.media.needs import ProjectorFile, ProjectorSettings
 from pyllama.core.media.splitting import Chunks, grid_of
 from pyllama.core.model import room
 from pyllama.core.model.files.weight_files import digest_of
@@ -67,25 +67,24 @@ class Projector(Resource):
     def __init__(
         self,
         model: ModelFile,
-        path: Path,
+        file: ProjectorFile,
         n_threads: int | None,
         settings: ProjectorSettings,
         n_ubatch: int,
         progress: Progress = False,
     ) -> None:
-        header = needs.header_of(path)
         require_embeddings_input(model)
         if tried := loaded(model).loader.tried:
-            tried.try_projector(path, header)
-        settings = _fitted(model, path, settings, n_ubatch)
+            tried.try_projector(file.path, file.header)
+        settings = _fitted(model, file, settings, n_ubatch)
         params = settings.params()
         params.n_threads, params.warmup = threads.count(n_threads), False
         with reporting(progress, "Loading the projector") as report, loaded(model).handle.lock:
-            pointer = _load(model, path, params, report if progress else None)
+            pointer = _load(model, file.path, params, report if progress else None)
             self._handle = Handle("projector", pointer, lib.mtmd_free, loaded(model).handle)
         self._width = loaded(model).input_width
         self._kept = LRUCache[tuple[str | None, str], Projection](_KEPT_BYTES, _size)
-        self._identity = f"{digest_of(path)} {settings[1:]}"
+        self._identity = f"{digest_of(file.path)} {settings[1:]}"
 
     @property
     def modalities(self) -> Modalities:
@@ -142,16 +141,15 @@ def as_placed(model: ModelFile, settings: ProjectorSettings) -> ProjectorSetting
 
 
 def _fitted(
-    model: ModelFile, path: Path, settings: ProjectorSettings, n_ubatch: int
+    model: ModelFile, file: ProjectorFile, settings: ProjectorSettings, n_ubatch: int
 ) -> ProjectorSettings:
     """On the CPU if the GPU is full, and with images no larger than one step can read."""
     settings, free = as_placed(model, settings), room.free_on(loaded(model).loader.placement.gpus)
-    needed = needs.measured(path, settings, trial=False)
+    needed = file.needs(settings, trial=False)
     if room.short_of(needed.memory, free) not in (None, HOST):
-        needed = needs.measured(path, settings := settings._replace(gpu=False), trial=False)
-    room.require(
-        f"the projector {path.name}", needed.memory, free, "Lower n_ctx or image_max_tokens."
-    )
+        needed = file.needs(settings := settings._replace(gpu=False), trial=False)
+    advice = "Lower n_ctx or image_max_tokens."
+    room.require(f"the projector {file.path.name}", needed.memory, free, advice)
     if needed.at_once > n_ubatch and not any(settings[1:]):
         return settings._replace(image_min_tokens=1, image_max_tokens=n_ubatch)
     return settings

@@ -27,7 +27,7 @@ from pyllama.core.native.engine import Floats, Pointer
 from pyllama.core.native.handle import Closeable, Handle
 from pyllama.errors import ClosedError, InvalidArgumentError, ModelError, UnsupportedError
 
-_SCALE = checks.Number(-1e4, 1e4)
+SCALE = checks.Number(-1e4, 1e4)
 _KEY_TYPES = {
     "general.type": lib.GGUF_TYPE_STRING,
     "general.architecture": lib.GGUF_TYPE_STRING,
@@ -169,7 +169,7 @@ def scaled(name: str, value: Any) -> dict[Change, float]:
         raise checks.invalid(name, wanted, value)
     if not isinstance(given, Mapping):
         return {change: float(changes.count(change)) for change in changes}
-    return {change: _SCALE(f"a scale in {name}", given[change]) for change in changes}
+    return {change: SCALE(f"a scale in {name}", given[change]) for change in changes}
 
 
 def blend(model: ModelFile, scales: Mapping[Change, float]) -> Blend:

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyllama.capi import lib
 from pyllama.core.model.files.header import Header
+from pyllama.core.native.engine import Pointer
 from pyllama.errors import ModelError, UnsupportedError
 
 Kind = Literal["draft-mtp", "draft-eagle3", "draft-dflash"]
@@ -18,6 +19,12 @@ _KINDS: dict[str, Kind] = {
     "eagle3": "draft-eagle3",
     "dflash": "draft-dflash",
     "gemma4-assistant": "draft-mtp",
+}
+_CACHED = {  # the matrices whose outputs a cache holds, and the parameter that says in what type
+    "attn_k.weight": "type_k",
+    "attn_v.weight": "type_v",
+    "attn_kv_a_mqa.weight": "type_k",
+    "attn_qkv.weight": "type_k",  # with the queries, which errs on the safe side
 }
 
 
@@ -33,14 +40,30 @@ class HeadFile(NamedTuple):
 
     def cost(self, model: Header) -> float:
         """Of a draft, as a share of the time of the model's step, by the bytes that each reads."""
-        whole = self.header is model
-        own = [name for name in self.header.tensors if not whole or name.startswith(_last(model))]
+        own = self._own(model)
         size = _bytes_read(self.header, own)
         if "output.weight" not in own:  # it uses a table of embeddings, or the model's output
             size += _output_bytes(self.header if "token_embd.weight" in own else model)
         trunk = _bytes_read(model, (name for name in model.tensors if name.startswith("blk.")))
         passes = 1 if self.kind == "draft-dflash" else self.longest
         return passes * size / (trunk + _output_bytes(model))
+
+    def memory(self, model: Header, params: Pointer) -> int:
+        """Its cache beside a context with these parameters, and any weights that the model lacks."""
+        is_inside, token_bytes = self.header is model, 0.0
+        for name in self._own(model):
+            if field := _CACHED.get(name.split(".", 2)[-1]):
+                kind, width = getattr(params, field), self.header.tensors[name].shape[1]
+                token_bytes += width * lib.ggml_type_size(kind) / lib.ggml_blck_size(kind)
+        cache = int(token_bytes * params.n_ctx)
+        if is_inside:
+            return cache * (model.count("nextn_predict_layers") or 1)
+        return cache + self.header.weight_bytes
+
+    def _own(self, model: Header) -> list[str]:
+        """The names of its tensors. In the model's file, they are those of the last layer."""
+        start = _last(model) if self.header is model else ""
+        return [name for name in self.header.tensors if name.startswith(start)]
 
 
 def inside(path: Path, header: Header) -> HeadFile | None:

@@ -103,7 +103,7 @@ class ModelSettings(TypedDict, total=False):
     """The cache for which `"auto"` keeps room: by default twice the trained length, up to 16,384."""
     fit_bytes: Annotated[int, Integer(0, 2**50)]
     """More that `"auto"` keeps free on each GPU, for what is loaded later. An `LLM` sets it for its
-    projector."""
+    projector and its adapters."""
     trial: Annotated[bool, boolean]
     """False skips the child process that first tries a new file, where an abort does no harm."""
     split_mode: Annotated[SplitMode, _enum("LLAMA_SPLIT_MODE_", SplitMode), "split_mode"]

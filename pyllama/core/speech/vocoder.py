@@ -5,7 +5,7 @@ from pathlib import Path
 from pyllama._base.progress import Progress
 from pyllama.capi import _native, ffi, lib
 from pyllama.core.media.audio import Audio, resampled
-from pyllama.core.media.needs import ProjectorSettings
+from pyllama.core.media.needs import ProjectorFile, ProjectorSettings
 from pyllama.core.media.projector import Projector
 from pyllama.core.model.model import ModelFile, loaded
 from pyllama.core.native import engine
@@ -28,7 +28,9 @@ class Vocoder(Projector):
     def __init__(
         self, model: ModelFile, path: Path, n_threads: int | None, n_ubatch: int, progress: Progress
     ) -> None:
-        super().__init__(model, path, n_threads, ProjectorSettings(), n_ubatch, progress)
+        super().__init__(
+            model, ProjectorFile(path), n_threads, ProjectorSettings(), n_ubatch, progress
+        )
         with loaded(model).handle.lock:
             info = lib.mtmd_gen_audio_get_info(self.handle)
             if what := _SILENT.get(info.type):

@@ -45,17 +45,17 @@ class Caching:
         ram, disk = Ram(_ram_budget(self.cache_bytes, executor.model.weight_bytes)), None
         if self.cache_dir:
             budget = _DISK_BYTES if self.cache_dir_bytes is None else self.cache_dir_bytes
-            disk = Disk(
-                Folder(self.cache_dir, budget, saving.fingerprints(executor), executor.traits)
-            )
+            folder = Folder(self.cache_dir, budget, saving.fingerprints(executor), executor.traits)
+            disk = Disk(folder)
         return PromptCache(executor, Allowance(size, most), Tiers(executor, ram, disk))
 
 
 def made_folder(given: str | os.PathLike[str] | None) -> Path | None:
     if given is None:
         return None
+    path = checks.path("cache_dir", given).absolute()
     try:
-        (path := checks.path("cache_dir", given).absolute()).mkdir(0o700, True, True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InvalidArgumentError(f"cache_dir={path} cannot be made: {error.strerror}") from None
     if not os.access(path, os.R_OK | os.W_OK | os.X_OK):

@@ -15,11 +15,11 @@ from pyllama.core.model.files.header import Header
 from pyllama.core.model.heads import HeadFile
 from pyllama.core.model.model import ModelFile, loaded
 from pyllama.errors import Error, UnsupportedError
+from pyllama.llm.loading.home import Home
 from pyllama.runtime.drafting.drafts import Drafts
 from pyllama.runtime.drafting.head import HeadAccount
 from pyllama.runtime.drafting.small_model import DraftModel
-from pyllama.sources import Source, companions, resolve
-from pyllama.sources.lookup import located
+from pyllama.sources import Source, resolve
 from pyllama.sources.opening import Model, opened
 
 Draft = bool | Source | Model | None
@@ -30,10 +30,10 @@ _SHARED_WITH_DRAFT = ("gpu_layers", "devices", "rpc", "fit_tokens", "trial")
 
 
 def open_guesser(
-    draft: Draft, source: Source | Model, target: Model, progress: Progress, owned: ExitStack
+    draft: Draft, home: Home, target: Model, progress: Progress, owned: ExitStack
 ) -> Guesser:
     if draft is True:
-        return _own_head(source, target, progress) or True
+        return _own_head(home, target, progress) or True
     if draft is None or draft is False or draft == "ngram":
         return bool(draft)
     is_word = isinstance(draft, str) and not ({"/", "."} & {*draft} or os.path.exists(draft))  # noqa: PTH110
@@ -69,15 +69,13 @@ def start(guesser: Guesser, executors: Sequence[Executor], blueprint: Blueprint)
     return Drafts(target, DraftModel(small, cost), is_on=True)
 
 
-def _own_head(source: Source | Model, model: Model, progress: Progress) -> HeadFile | None:
+def _own_head(home: Home, model: Model, progress: Progress) -> HeadFile | None:
     if head := loaded(model).loader.head:
         return head
-    if isinstance(source, Model) and not model.path.exists():
+    if not model.path.exists():
         return None
     try:
-        origin = model.path if isinstance(source, Model) else source
-        with located(origin, progress, as_last_seen=True) as place:
-            path = companions.head(place)
+        path = home.head(progress)
         return _head_in(path, model) if path else None
     except Error as error:
         warnings.warn(f"the model's MTP head is not used: {error}", RuntimeWarning, stacklevel=4)

@@ -1,11 +1,8 @@
 """Opens what an LLM runs on: its executors and its worker."""
 
-import os
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
@@ -13,24 +10,22 @@ from pyllama.core.context import fitting
 from pyllama.core.context.executor import Executor
 from pyllama.core.context.fitting import Blueprint, Sizes
 from pyllama.core.context.parameters import MAX_TOKENS
-from pyllama.core.media.needs import MediaNeeds, ProjectorSettings
-from pyllama.core.model import adapters
-from pyllama.core.model.adapters import Change
-from pyllama.core.model.footprint import HOST
+from pyllama.core.media.needs import MediaNeeds, ProjectorFile
 from pyllama.core.model.heads import HeadFile
 from pyllama.core.model.kinds import wrong_kind
 from pyllama.core.model.model import ModelFile, loaded
+from pyllama.core.model.placement import Placement
 from pyllama.core.model.settings import ContextSettings, ModelSettings
-from pyllama.core.native import devices
 from pyllama.errors import InvalidArgumentError
 from pyllama.llm.loading import drafting, projectors
 from pyllama.llm.loading.caching import Caching
 from pyllama.llm.loading.drafting import Guesser
+from pyllama.llm.loading.home import Home
 from pyllama.llm.options import Options
 from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.scheduler import Scheduler
-from pyllama.sources import Source
-from pyllama.sources.adapters.opening import Adapter, DefaultAdapters
+from pyllama.sources import resolve
+from pyllama.sources.adapters.opening import Scaled, weight_bytes
 
 _FULL_REQUESTS = 2  # how many the default pool holds
 _UNDO_DEPTH = 3  # each is one more copy of every sequence's state
@@ -52,32 +47,6 @@ def default_options(given: Mapping[str, object] | None) -> Options:
     return Options().updated(given)
 
 
-def open_adapters(
-    model: ModelFile, given: DefaultAdapters | None, progress: Progress = False
-) -> dict[Change, float]:
-    """As a request's `adapters`, but a path or a name stands for the `Adapter` that it opens."""
-    if given is None:
-        return {}
-    with ExitStack() as on_failure:
-
-        def opened(item: Any) -> Any:
-            if not isinstance(item, str | os.PathLike):
-                return item
-            return on_failure.enter_context(Adapter(model, item, progress=progress))
-
-        value: Any
-        if isinstance(given, Mapping):
-            value = {opened(item): scale for item, scale in given.items()}
-        elif isinstance(given, Iterable) and not isinstance(given, str):
-            value = list(map(opened, checks.items("adapters", given)))
-        else:
-            value = opened(given)
-        scales = adapters.scaled("adapters", value)
-        adapters.blend(model, scales)  # refuses those that are closed, or another model's
-        on_failure.pop_all()
-    return scales
-
-
 def room_for_cache(n_ctx: int | None, parallel: int, cache_tokens: int | None) -> ModelSettings:
     """The setting that keeps room on the GPUs for a pool that is not the default."""
     if n_ctx is not None:
@@ -87,16 +56,22 @@ def room_for_cache(n_ctx: int | None, parallel: int, cache_tokens: int | None) -
     return {"fit_tokens": min(n_ctx * min(parallel, _FULL_REQUESTS), MAX_TOKENS)} if n_ctx else {}
 
 
-def room_for_projector(
-    source: Source, projector: Source | bool | None, settings: ProjectorSettings
+def room_beside(
+    home: Home,
+    settings: ModelSettings,
+    projector: projectors.Choice,
+    adapters: Scaled,
+    progress: Progress,
 ) -> ModelSettings:
-    """The setting that keeps room for it on the GPUs, if it is on disk."""
-    if not (projector and settings.gpu and devices.gpus()):
+    """The setting that keeps room on the GPUs for what is loaded after the model."""
+    placement = Placement(settings)  # which starts no driver if the CPU was chosen
+    if not (placement.gpus and placement.is_automatic and (projector or adapters)):
         return {}
-    path = projectors.at_hand(True, source if projector is True else projector)
-    return (
-        {} if isinstance(path, bool) else {"fit_bytes": 2 * path.stat().st_size}
-    )  # half is scratch
+    model = resolve(home.source, progress=progress)
+    size = sum(weight_bytes(each, model, progress) for each, _ in adapters)
+    if isinstance(found := projectors.at_hand(projector, home), ProjectorFile):
+        size += 2 * found.header.weight_bytes  # half is scratch
+    return {"fit_bytes": size}
 
 
 def blueprints(
@@ -111,11 +86,7 @@ def blueprints(
     The `sizes` are those given for `n_ctx`, `parallel` and `cache_tokens`.
     """
     n_ctx, parallel, cache_tokens = sizes
-    has_encoder, reserved = loaded(model).has_encoder, Counter(media.memory)
-    if isinstance(guesser, HeadFile) and guesser is not loaded(model).loader.head:
-        reserved[model.devices[-1].name if model.gpu_layers else HOST] += (
-            guesser.header.weight_bytes
-        )
+    has_encoder = loaded(model).has_encoder
 
     def of(sizes: Sizes) -> list[Blueprint]:
         length, own = sizes["n_ctx"], ContextSettings(swa_full=False) | settings
@@ -129,7 +100,9 @@ def blueprints(
         if isinstance(guesser, HeadFile):  # for which the engine keeps the states of a whole batch
             step = min(own.get("n_ubatch", _MICRO_BATCH), own.get("n_batch", MAX_TOKENS))
             depth = min(guesser.longest, _UNDO_DEPTH)
-            return [target._replace(settings=own | {"n_batch": step}, undo_depth=depth)]
+            return [
+                target._replace(settings=own | {"n_batch": step}, undo_depth=depth, head=guesser)
+            ]
         small = target._replace(model=guesser, settings=own | {"swa_full": True})
         return [target._replace(undo_depth=_UNDO_DEPTH), small]
 
@@ -137,7 +110,7 @@ def blueprints(
     is_fixed = has_encoder or {"n_batch", "n_ubatch"} & settings.keys()
     if not is_fixed and max(parallel, media.at_once) <= _SMALL_MICRO_BATCH:
         choices = [each for s in choices for each in (s, s | {"n_ubatch": _SMALL_MICRO_BATCH})]
-    return fitting.choose(choices, of, reserved)
+    return fitting.choose(choices, of, media.memory)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyllama._base import checks
 from pyllama._base.progress import Progress
-from pyllama.core.model.adapters import AdapterFile, Base, Change, read_lora
+from pyllama.core.model.adapters import SCALE, AdapterFile, Base, Change, blend, read_lora
 from pyllama.core.model.files.header import Header
 from pyllama.core.model.files.weight_files import digest_of
 from pyllama.core.model.model import ModelFile
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 AdapterLike = Change | str | os.PathLike[str]
 DefaultAdapters = AdapterLike | Iterable[AdapterLike] | Mapping[Any, float]
+Scaled = Sequence[tuple[AdapterLike, float]]
 
 _CONFIG = "adapter_config.json"
 _CALLED_AN_ADAPTER = re.compile("lora|adapter", re.IGNORECASE)
@@ -71,14 +73,33 @@ class Adapter(AdapterFile):
                 super().__init__(model, file, own, lora.name, digest)
 
 
-def listed(given: DefaultAdapters | None) -> list[AdapterLike]:
+def with_scales(given: DefaultAdapters | None) -> Scaled:
+    """Any form of `adapters=`, checked, with nothing opened yet."""
     wanted = "an adapter or its source, or a list or dict of them"
-    if given is None or isinstance(given, str | os.PathLike | Change):
-        return [] if given is None else [given]
-    each = list(given) if isinstance(given, Mapping) else checks.items("adapters", given, wanted)
-    if not all(isinstance(item, str | os.PathLike | Change) for item in each):
+    if given is None:
+        return []
+    if isinstance(given, str | os.PathLike | Change):
+        return [(given, 1.0)]
+    if isinstance(given, Mapping):
+        pairs = [(item, SCALE("a scale in adapters", scale)) for item, scale in given.items()]
+    else:
+        pairs = [(item, 1.0) for item in checks.items("adapters", given, wanted)]
+    if not all(isinstance(item, str | os.PathLike | Change) for item, _ in pairs):
         raise checks.invalid("adapters", wanted, given)
-    return list(each)
+    return pairs
+
+
+def open_all(model: ModelFile, named: Scaled, progress: Progress = False) -> dict[Change, float]:
+    """As a request's `adapters`. A source stands for the `Adapter` that it opens."""
+    scales: dict[Change, float] = {}
+    with ExitStack() as on_failure:
+        for item, scale in named:
+            if not isinstance(item, Change):
+                item = on_failure.enter_context(Adapter(model, item, progress=progress))
+            scales[item] = scales.get(item, 0) + scale
+        blend(model, scales)  # refuses those that are closed, or another model's
+        on_failure.pop_all()
+    return scales
 
 
 def weight_bytes(adapter: AdapterLike, model: Path, progress: Progress) -> int:
