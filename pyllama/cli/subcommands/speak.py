@@ -1,12 +1,15 @@
 """`pyllama speak`."""
 
+import itertools
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
 import pyllama as pl
-from pyllama._base import checks
+from pyllama._base import atomic, checks
 from pyllama.cli import flags, inputs, options, terminal
 from pyllama.cli.options import Keywords
 
@@ -38,7 +41,8 @@ def speak(
 ) -> None:
     """Read a text of any length aloud, into a file.
 
-    The file is replaced only when all of the text has been said.
+    The file is replaced only when all of the text has been said. A run that stops early leaves
+    its sound in NAME.partial.wav, or the like.
     """
     from tqdm import tqdm
 
@@ -66,7 +70,40 @@ def speak(
     text = inputs.one_text(text, files, encoding, "a text")
     with opened() as speaker, speaker.stream(text, **delivery) as pieces:
         shown = tqdm(pieces, unit=" pieces", leave=False, disable=not progress)
-        sound_files.save((piece.samples for piece in shown), speaker.rate, path)
+        _save(shown, speaker.rate, path)
+
+
+def _save(pieces: Iterable["pl.Audio"], rate: int, path: Path) -> None:
+    """What was said before a failure or Ctrl-C is kept, under a name that no file has."""
+    from pyllama.core.media import sound_files
+
+    seconds, stopped = 0.0, list[BaseException]()
+
+    def until_stopped() -> Iterator[Any]:
+        nonlocal seconds
+        try:
+            for piece in pieces:
+                yield piece.samples
+                seconds += len(piece.samples) / rate
+        except (Exception, KeyboardInterrupt) as error:
+            if not seconds:
+                raise
+            stopped.append(error)
+
+    partial = _unused_beside(path)
+    with atomic.replacing(path) as draft:
+        sound_files.save(until_stopped(), rate, partial)
+        if stopped:
+            terminal.note(f"{partial} has the {seconds:,.1f} seconds that were said.")
+            raise stopped.pop()
+        shutil.copyfile(partial, draft)  # which is lost if a player has the old file open
+    partial.unlink()
+
+
+def _unused_beside(path: Path) -> Path:
+    marks = itertools.chain([""], itertools.count(2))
+    names = (path.with_stem(f"{path.stem}.partial{mark}") for mark in marks)
+    return next(name for name in names if not name.exists())
 
 
 def _recording(name: str, output: Path) -> "pl.Audio":
