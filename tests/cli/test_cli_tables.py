@@ -2,7 +2,9 @@
 
 import csv
 import datetime
+import gzip
 import io
+import itertools
 import json
 import re
 import tempfile
@@ -112,6 +114,30 @@ def test_looser_habits_are_read():
     ]
 
 
+def test_columns_with_the_same_name_or_none_pass_through():
+    [row] = read("Key,Label,Label,Label.1,Label\nk,a,b,c,d\n", "t.csv", ["key"])
+    assert row.cells == {"Key": "k", "Label": "a", "Label.2": "b", "Label.1": "c", "Label.3": "d"}
+    assert [(row.cells, row.problem) for row in read("a,b,,\n1,2,,mine\n3,4,,\n", "t.csv")] == [
+        ({"a": "1", "b": "2", "column 4": "mine"}, None),
+        ({"a": "3", "b": "4"}, None),
+    ]
+
+
+def test_a_text_that_holds_its_columns_name_is_no_header():
+    texts = ["Fine", "I like it; text"]
+    rows = read("\n".join(["text", *texts]), "t.csv", ["text"])
+    assert [row.cells["text"] for row in rows] == texts
+    assert read("Text\nid,text\n1,a", "t.csv", ["text"])[0].cells == {"id": "1", "text": "a"}
+
+
+def test_what_pandas_leaves_in_json_is_not_taken_for_text(batch, asked):
+    frame, flags = pd.DataFrame({"id": [1, 2], "n": [0.5, None]}), ["--prompt", "Say {n}"]
+    assert 'orient="records"' in batch(*flags, stdin=frame.to_json()).refusal
+    assert batch(*flags, stdin=json.dumps(frame.to_dict("records"))).status == 0
+    assert batch(*flags, stdin='{"n": [1]}\n{"n": [2]}').status == 0
+    assert asked == ["Say 0.5", "Say ", "Say [1]", "Say [2]"]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "flags", "cause"),
     [
@@ -119,17 +145,22 @@ def test_looser_habits_are_read():
         ("t.csv", "Tickets,\nid,body\n1,a\n", [], "seems to be a title"),
         ("t.csv", "id,body\n1,a\n", [], "'id', 'body': choose one with --column"),
         ("t.csv", "id,body\n1,a\n", ["--column", "text"], "no column 'text', only 'id', 'body'"),
-        ("t.csv", "body,body\n1,a\n", [], "'body' twice"),
+        ("t.csv", "body,body\n1,a\n", ["--column", "Body"], "'body' twice"),
+        ("t.csv", "Tickets\nTicket (no.),Why?\n1,a\n", [], "seems to be a title"),
+        ("t.txt", ",id,body\n0,1,a\n", [], "'column 1', 'id', 'body': choose one"),
+        ("t.csv", "id,body,\n1,a,b,\n", ["--column", "body"], "line 2: it has 4 cells"),
+        ("t.csv.gz", gzip.compress(b"body\na", mtime=0), [], "compressed"),
         ("t.csv", 'id,body\n\n1,"a\n2,b\n', ["--column", "body"], "line 3 has a quote"),
         ("t.csv", "id,body\n1,a,b\n", ["--column", "body"], "line 2: it has 3 cells"),
-        ("t.csv", "id,body\n1,a\nb\n", ["--column", "body"], "line 3: it has 1 cell"),
+        ("t.csv", "id,body\n1,a\nb\n", ["--column", "body"], "line 3: it has 1 cell,"),
         ("t.csv", b"id,body\n1,caf\xe9\n", ["--column", "body"], "line 2 is not utf-8"),
         ("t.csv", "id,body\n1,a".encode("utf-16"), [], "not utf-8"),
         ("t.json", '["a", {"b": }]', [], "item 2 is not valid JSON"),
         ("t.json", '["a"] ["b"]', [], "goes on after its array"),
         ("t.jsonl", '{"body": "a"}\n{"b": 1}', [], "line 2: it has no column 'body'"),
-        ("t.json", '{"id": {"0": 1}, "body": {"0": "a"}}', ["--column", "body"], "is an object"),
-        ("t.json", '{"data": [{"body": "a"}]}', [], "'data' is a list"),
+        ("t.json", '{"id": {"0": 1}, "body": {"0": "a"}}', ["--column", "body"], "by columns"),
+        ("t.json", '{"id": [1, 2], "body": ["a", "b"]}', ["--column", "body"], "by columns"),
+        ("t.json", '{"n": 1, "data": [{"body": "a"}]}', ["--column", "data"], "'data' is a list"),
         ("t.parquet", "id,body\n", [], "cannot be read as Parquet"),
     ],
 )
@@ -191,23 +222,51 @@ def test_a_pipe_is_a_table_if_a_flag_names_a_column(batch, asked):
     assert asked == ["a, b", "Say c", "Say d, e"]
 
 
-@settings(max_examples=200)
-@given(st.lists(st.text('a1=+-@,;\t"\n '), min_size=2, max_size=2), st.sampled_from(["csv", "tsv"]))
-def test_no_cell_is_a_formula_even_where_any_delimiter_parts_cells(cells, kind):
+def written(kind, *rows):
     with tempfile.NamedTemporaryFile() as file:
         with closing(writing.opened(kind, file, [], [], {}, 0)) as writer:
-            writer.add({"=a": cells[0]}, {"b": cells[1]})
+            for first, second in rows:
+                writer.add({"=a": first}, {"b": second})
             writer.finish()
         file.seek(0)
-        text = file.read().decode("utf-8-sig")
+        return file.read().decode("utf-8-sig")
 
-    def as_commas(text):
-        return re.sub("[;\t]", ",", text)
 
-    header, row = csv.reader(io.StringIO(as_commas(text), newline=""))
+def parted(text, delimiter):
+    return list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+
+
+RISKY = st.lists(st.sampled_from([*'a1=+-@,;\t"\r\n ', "- ", "f(x)", "cmd|x"])).map("".join)
+
+
+@settings(max_examples=200)
+@given(st.tuples(RISKY, RISKY), st.sampled_from(["csv", "tsv"]))
+def test_no_cell_is_a_formula_even_where_any_delimiter_parts_cells(cells, kind):
+    def bare(text):
+        return re.sub("[;\t]", ",", text).replace(" ", "")
+
+    header, row = parted(re.sub("[;\t]", ",", written(kind, cells)), ",")
     assert header == ["'=a", "b"]
-    assert [cell.removeprefix("'") for cell in row] == list(map(as_commas, cells))
+    assert [bare(cell).removeprefix("'") for cell in row] == list(map(bare, cells))
     assert [cell for cell in row if re.match(r"\s*([=@]\s*\S|[+-].*[a=+@])", cell)] == []
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(RISKY, RISKY), max_size=2))
+@example([("1", "a;=cmd|x"), ("2", 'a;"@f(x)'), ("3", "a\n+f(x)")])
+@example([("-1", "1+f(x)"), ("a\n- a", "+f(x)")])
+def test_no_cell_calls_anything_where_only_semicolons_part_cells(rows):
+    for cell in itertools.chain.from_iterable(parted(written("csv", *rows), ";")):
+        is_broken = re.match(r'[=+\-@][\d.,]*,"?', cell) and not re.match(r'[^"]*[(|]', cell)
+        is_list_item = re.fullmatch(r"- [a-z][^(|]*", cell)
+        assert is_broken or is_list_item or not re.match(r"[=+\-@]\s*[^\s,]", cell)
+
+
+def test_ordinary_text_is_written_exactly():
+    rows = [["-5", "Steps:\n- Log in\n- **Pay**, twice; then wait"], ["a; b", "[0.5, -1]\n-\n"]]
+    assert parted(written("csv", rows[0]), ",")[1:] == rows[:1]
+    assert parted(written("tsv", *rows), "\t")[1:] == rows
+    assert parted(written("csv", ["a;=b", "c"]), ",")[1] == ["a; =b", "c"]
 
 
 def test_a_field_that_the_schema_does_not_name_is_no_column(batch):

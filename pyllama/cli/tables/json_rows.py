@@ -34,16 +34,34 @@ def of_line(line: Line) -> Row:
 def of_array(pieces: Iterator[str], encoding: str, name: str) -> Iterator[Row]:
     text = _Text(pieces)
     text.skip("[")
-    for number in () if text.skip("]") else itertools.count(1):
-        value, spelling = text.value(place := f"item {number}")
+    numbers, has_ended = itertools.count(1), text.skip("]")
+    while not has_ended:
+        value, spelling = text.value(place := f"item {next(numbers)}")
         text_files.checked(spelling, place, encoding)
         yield _row(place, value, json.dumps(value))  # the same however it was indented
-        if text.skip("]"):
-            break
-        if not text.skip(","):
+        if not (has_ended := text.skip("]")) and not text.skip(","):
             raise InvalidArgumentError(f"{name} is not valid JSON: no , or ] follows {place}")
     if text.upcoming():
         raise InvalidArgumentError(f"{name} is not valid JSON: it goes on after its array")
+
+
+def unless_by_columns(rows: Iterator[Row], name: str) -> Iterator[Row]:
+    """A table that is saved by columns, as pandas does by default, would pass for a single row."""
+    ahead = list(itertools.islice(rows, 1))
+    if ahead and _has_columns(ahead[0]):
+        ahead += itertools.islice(rows, 1)
+        if len(ahead) == 1:
+            raise InvalidArgumentError(
+                f"{name} seems to hold a table by columns: save an object for each row, as pandas "
+                'does with orient="records". If it is one row, pass --format jsonl'
+            )
+    yield from itertools.chain(ahead, rows)
+
+
+def _has_columns(row: Row) -> bool:
+    cells = row.cells.values()
+    are_many = all(isinstance(cell, dict | list) for cell in cells)
+    return are_many and "messages" not in row.cells and len(set(map(len, cells))) == 1
 
 
 def _row(place: str, value: object, spelling: str) -> Row:

@@ -2,14 +2,13 @@
 
 import importlib.util
 import itertools
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
-from pyllama.cli.tables.rows import Cells, Row, Table, as_text
+from pyllama.cli.tables.rows import Cells, Row, Table, as_text, is_gap
 from pyllama.cli.versions import Unchanged
 from pyllama.errors import InvalidArgumentError
 
@@ -49,7 +48,7 @@ def _contents(file: BinaryIO, name: str) -> Iterator[Any]:
 
 
 def _with_gaps(cells: Cells) -> Cells:
-    return {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in cells.items()}
+    return {name: None if is_gap(value) else value for name, value in cells.items()}
 
 
 def write(
@@ -98,5 +97,7 @@ def _explained(failure: str) -> Iterator[None]:
 
     try:
         yield
-    except (pa.ArrowException, ValueError, OverflowError) as error:
+    except (pa.ArrowException, ValueError, OverflowError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # the disk's fault, and not the file's
+            raise
         raise InvalidArgumentError(f"{failure}: {error}") from None

@@ -16,12 +16,15 @@ FORMATS = ("text", "csv", "tsv", "jsonl", "json", "parquet")
 
 _SUFFIXES = {f".{name}": name for name in FORMATS[1:]} | {".ndjson": "jsonl", ".pq": "parquet"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _JSON_START = re.compile(r'\s*(\{|\[\s*([{"]|$))')
 
 
 def format_of(name: str) -> str | None:
     if (suffix := PurePath(name).suffix.lower()) in _WORKBOOKS:
         raise InvalidArgumentError(f"{name} is a workbook, which is not supported: use CSV")
+    if suffix in _ARCHIVES:
+        raise InvalidArgumentError(f"{name} names a compressed file, which is not supported")
     return _SUFFIXES.get(suffix)
 
 
@@ -51,7 +54,8 @@ def read(
     lines = (line for line in lines if line.raw.strip())
     if kind == "text":
         return Table(name, [LONE], map(_plain, lines))
-    return _of_json(name, map(json_rows.of_line, lines))
+    rows = map(json_rows.of_line, lines)
+    return _of_json(name, json_rows.unless_by_columns(rows, name) if kind == "json" else rows)
 
 
 def _peeked(pieces: Iterator[str]) -> tuple[str, Iterator[str]]:
@@ -80,4 +84,5 @@ def _plain(line: Line) -> Row:
 
 def _of_json(name: str, rows: Iterable[Row]) -> Table:
     first = list(itertools.islice(rows := iter(rows), 1))
-    return Table(name, list(first[0].cells if first else ()), itertools.chain(first, rows), True)
+    columns = list(first[0].cells) if first else []
+    return Table(name, columns, itertools.chain(first, rows), is_json=True)

@@ -1,6 +1,7 @@
 """What every kind of input is read as."""
 
 import json
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -66,7 +67,9 @@ class Table:
 
     def require(self, names: Iterable[str]) -> None:
         """A row of JSON may have keys that the first lacks."""
-        for name in () if self.is_json or not self.columns else names:
+        if self.is_json or not self.columns:
+            return
+        for name in names:
             if named(name, self.columns) is None:
                 raise InvalidArgumentError(
                     f"{self.name} has no column {name!r}, only {listed(self.columns)}"
@@ -86,14 +89,19 @@ def listed(columns: Collection[str]) -> str:
     return ", ".join(shown + ["..."] * (len(columns) > len(shown))) or "none"
 
 
+def is_gap(value: object) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def as_text(value: object) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if not isinstance(value, bool | int | float | list | tuple | dict):
+    if is_gap(value):
+        return ""
+    if not isinstance(value, str | int | float | list | tuple | dict):
         value = as_json(value)
-    return (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=as_json)
-    )
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=as_json)
 
 
 def as_json(value: Any) -> Any:

@@ -14,8 +14,14 @@ from pyllama.cli.tables import parquet, reading
 from pyllama.cli.tables.rows import Cells, as_json, as_text, beside, joined
 from pyllama.errors import InvalidArgumentError
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]\s*\S")
-_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
+_SIGN = r"[=+\-@＝＋－＠]"
+_FORMULA = re.compile(rf"[\t\r]|\s*{_SIGN}\s*\S")
+# With ( or |, a cell could make a call of the negative number that starts its line.
+_NEEDS_QUOTES = re.compile(r'[,;\t"\r\n(|]')
+# Where Excel parts cells by semicolons, it sees no quote that follows a comma. So a cell starts after
+# each semicolon and line break. An item of a list is left if it can call and refer to nothing.
+_LIST_ITEM = r"(?<=\n)- (?:[^\W\d]|\*)[^;\r\n(|!\[]*(?![^;\r\n])"
+_EXPOSED = re.compile(rf'[;\r\n]"*(?={_SIGN})(?!{_LIST_ITEM})')
 _NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
 
 
@@ -64,11 +70,6 @@ def opened(
     if kind in ("json", "jsonl"):
         return _Json(file, is_array=kind == "json")
     return _Columns(file, kind, columns, results, types)
-
-
-def inert(text: str) -> str:
-    """A spreadsheet takes what follows an apostrophe as text."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 class _Json(Writer):
@@ -141,10 +142,9 @@ class _Columns(Writer):
     def _write_text(self, columns: Mapping[str, object]) -> None:
         """Without the byte-order mark, Excel would garble all that is not ASCII."""
         self._file.write(codecs.BOM_UTF8)
-        delimiter = "\t" if self._kind == "tsv" else ","
+        line = _with_tabs if self._kind == "tsv" else _with_commas
         for row in itertools.chain([list(columns)], self._rows()):
-            line = delimiter.join(map(_cell, row)) + "\r\n"
-            self._file.write(line.encode(errors="backslashreplace"))
+            self._file.write(f"{line(row)}\r\n".encode(errors="backslashreplace"))
 
     def _rows(self) -> Iterator[list[Any]]:
         self._waiting.seek(0)
@@ -158,7 +158,21 @@ def _kinds_of(value: object) -> list[type]:
     return [] if value is None else [object if is_huge else type(value)]
 
 
+def _with_tabs(row: Iterable[object]) -> str:
+    return "\t".join(map(_cell, row))
+
+
+def _with_commas(row: Iterable[object]) -> str:
+    """A space makes text of what follows it, and leaves JSON and Markdown meaning the same."""
+    return _EXPOSED.sub(r"\g<0> ", ",".join(map(_cell, row)))
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet takes what follows an apostrophe as text."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
 def _cell(value: object) -> str:
     """`csv` quotes only for its own delimiter, and a spreadsheet may part cells at all three."""
-    text = inert(as_text(value).replace("\0", "\ufffd"))  # readers stop at a NUL
+    text = _inert(as_text(value).replace("\0", "\ufffd"))  # readers stop at a NUL
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
