@@ -171,6 +171,22 @@ def test_a_file_that_is_cut_anywhere_resumes_to_the_same(batch):
         assert (OUT.read_bytes(), list(Path().iterdir())) == (whole, [OUT])
 
 
+def test_the_zeros_that_a_power_cut_leaves_are_written_over(batch):
+    flags = ["-o", OUT, "--temperature", 0]
+    batch(*flags, stdin="a\nb\n")
+    first, second = OUT.read_bytes().splitlines(keepends=True)
+    OUT.write_bytes(first + bytes(len(second)))
+    assert batch(*flags, stdin="a\nb\n").status == 0
+    assert OUT.read_bytes() == first + second
+
+
+def test_a_field_that_someone_has_added_is_not_lost(batch):
+    batch("-o", OUT, stdin="a")
+    OUT.write_text(jsonl(json.loads(OUT.read_text()) | {"verdict": "good"}))
+    assert "line 1 of out.jsonl is not" in batch("-o", OUT, stdin="a\nb").refusal
+    assert stored("verdict") == ["good"]
+
+
 def test_it_will_not_resume_the_output_of_another_job(batch):
     batch("-o", OUT, stdin="a\nb\n")
     OUT.write_bytes(before := OUT.read_bytes() + b'{"index": 2, "torn')
@@ -186,7 +202,7 @@ def test_it_will_not_resume_the_output_of_another_job(batch):
 
 
 @pytest.mark.parametrize(
-    "text", [b"my notes", b"\n", b'{"index": 0, "mine": 1}\n', b'{"index": 0, \n']
+    "text", [b"my notes", b"\n", b'{"index": 0, "mine": 1}\n', b'{"index": 0, \n', bytes(99) + b"x"]
 )
 def test_it_will_not_touch_a_file_that_is_no_output(batch, text):
     OUT.write_bytes(text)

@@ -102,12 +102,12 @@ class ResultsFile:
         return end
 
     def _next_stored(self) -> bytes | None:
-        """None at the end, and at a last result that a kill has torn."""
-        opening = _opening(self._output.rows)
-        stored = self._file.readline(len(opening))
-        if not opening.startswith(stored):
-            raise self._foreign()
-        stored += self._file.readline(_MAX_RESULT_BYTES)
+        """None at the end, and at a last result that a kill has torn or a power cut has zeroed."""
+        opening, stored = _opening(self._output.rows), b""
+        for size in (len(opening), _MAX_RESULT_BYTES):  # a large file of another kind is not read
+            stored += self._file.readline(size)
+            if not opening.startswith(stored.rstrip(b"\0")[: len(opening)]):
+                raise self._foreign()
         if stored.endswith(b"\n"):
             return stored
         if self._file.read(1):
@@ -119,8 +119,9 @@ class ResultsFile:
             record: dict[str, Any] = json.loads(stored)
         except (ValueError, RecursionError):
             raise self._foreign() from None
-        is_result = "error" in record or isinstance(record.get("usage"), dict)
-        if not (is_result and isinstance(record.get("digest"), str)):
+        # A field after the digest is someone's own, and writing the line anew would lose it.
+        is_stamped = next(reversed(record)) == "digest" and isinstance(record["digest"], str)
+        if not (is_stamped and ("error" in record or _is_answer(record))):
             raise self._foreign()
         return record
 
@@ -129,6 +130,13 @@ class ResultsFile:
             f"line {self._output.rows + 1} of {self._output.path} is not what a batch writes there. "
             f"{ELSEWHERE}"
         )
+
+
+def _is_answer(record: Result) -> bool:
+    match record:
+        case {"text": str(), "usage": {"prompt_tokens": int(), "completion_tokens": int()}}:
+            return True
+    return False
 
 
 def _opening(index: int) -> bytes:

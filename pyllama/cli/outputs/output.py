@@ -120,7 +120,9 @@ def claimed(path: Path, sources: Iterable[BinaryIO]) -> Iterator[Output]:
         if is_unused and path.exists() and not path.stat().st_size:
             path.unlink()
         if isinstance(error, sqlite3.Error):
-            raise InvalidArgumentError(f"cannot keep results in {path}.resume: {error}") from None
+            remedy = f". Delete {path} to start anew" * (type(error) is sqlite3.DatabaseError)
+            problem = f"cannot keep results in {path}.resume: {error}{remedy}"
+            raise InvalidArgumentError(problem) from None
         raise
 
 
