@@ -32,11 +32,17 @@ class Session:
     """The last message, if its reply was stopped or failed. It is in no history."""
 
     def __init__(
-        self, llm: pl.LLM, system: str | None, options: Keywords, *, as_json: bool
+        self,
+        llm: pl.LLM,
+        system: str | None,
+        options: Keywords,
+        *,
+        as_json: bool,
+        verbose: bool = False,
     ) -> None:
         self.is_over = False
-        self.is_verbose = False
-        self._llm, self._system, self._options, self._as_json = llm, system, options, as_json
+        self._llm, self._system, self._options = llm, system, options
+        self._as_json, self._is_verbose = as_json, verbose
         self.ask: Callable[[str], str] = lambda question: ""
         """Gives the user's answer."""
         self._trusted: set[str] = set()
@@ -120,7 +126,7 @@ class Session:
                 terminal.show_json(reply_json(turn.result()))
             else:
                 replies.show_stream(turn)
-            if self.is_verbose:
+            if self._is_verbose:
                 replies.show_speed(turn.result())
             replies.warn_if_cut_off(turn.result(), self._options)
         self._unanswered = None

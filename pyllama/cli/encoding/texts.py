@@ -25,8 +25,9 @@ class Texts:
         if list(texts) == ["-"]:
             texts, files = [], files or [sys.stdin.buffer]
         self.files = files or ([] if texts else [inputs.piped(f"{wanted} or --input")])
-        for text in () if layout else texts:
-            inputs.require_no_file_name(text)
+        if layout is None:
+            for text in texts:
+                inputs.require_no_file_name(text)
         if column is not None and not self.files:
             raise InvalidArgumentError("--column needs a table: pass one with -i")
         self._texts, self._tables = texts, list[tuple[Table, str]]()

@@ -13,7 +13,7 @@ from pyllama.cli import flags, inputs, models, replies, terminal
 from pyllama.cli import options as shared
 from pyllama.cli.options import Keywords
 from pyllama.cli.tables import choosing, reading, writing
-from pyllama.cli.tables.rows import LONE
+from pyllama.cli.tables.rows import LONE, Table
 from pyllama.cli.versions import Unchanged
 
 if TYPE_CHECKING:
@@ -77,10 +77,7 @@ def batch(
     fields = _schema_fields(options)
     file = file or inputs.piped("a file")
     unchanged = Unchanged(file)
-    wanted, usual = wording.columns if wording else picked, ["prompt"]
-    if wording and set(wanted) == {LONE}:  # which plain lines have too
-        wanted, usual = [], wanted
-    table = reading.read(file, encoding, layout, wanted, usual)
+    table = _table(file, encoding, layout, column, wording)
     requests = Requests(table, column, wording)
     with ExitStack() as owned:
         kind, target = "jsonl", None
@@ -118,6 +115,21 @@ def batch(
         )
     if counts["failed"]:
         raise click.ClickException(f"{counts['failed']:,} of {counts['rows']:,} rows failed")
+
+
+def _table(
+    file: BinaryIO,
+    encoding: str,
+    layout: str | None,
+    column: str | None,
+    wording: choosing.Wording | None,
+) -> Table:
+    if wording is None:
+        wanted = [] if column is None else [column]
+        return reading.read(file, encoding, layout, wanted, usual=["prompt"])
+    if set(wording.columns) == {LONE}:  # which plain lines have too
+        return reading.read(file, encoding, layout, usual=[LONE])
+    return reading.read(file, encoding, layout, wording.columns)
 
 
 def _schema_fields(options: Keywords) -> list[str]:

@@ -50,10 +50,8 @@ def chat(
         _tools_in(mcp) as tools,
         models.open_llm(source, parallel=1, **settings, **llm_settings) as llm,
     ):
-        session = Session(
-            llm, system, options | ({"tools": tools} if tools else {}), as_json=as_json
-        )
-        session.is_verbose = verbose
+        options |= {"tools": tools} if tools else {}
+        session = Session(llm, system, options, as_json=as_json, verbose=verbose)
         if load is not None:
             session.load(load)
         if sys.stdin.isatty():
