@@ -72,7 +72,13 @@ def read_damaged(kind, count):
 @pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=FULL)])
 def test_any_bytes_give_rows_or_a_clear_error(count):
     """In a child, since pyarrow is native code."""
-    script = f"from cli.test_cli_fuzz import *\nfor kind in TABLES: read_damaged(kind, {count})"
+    script = f"""
+        import contextlib, io
+        from cli.test_cli_fuzz import TABLES, read_damaged
+        with contextlib.redirect_stderr(io.StringIO()):  # notes about titles
+            for kind in TABLES:
+                read_damaged(kind, {count})
+    """
     assert run_python(script, timeout=HOUR).splitlines() == [f"{kind} {count}" for kind in TABLES]
 
 
@@ -90,7 +96,7 @@ def damaged_content(chance, data):
     return data[:at] + damaged_bytes(chance, data[at:], 1, [])
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(1000, marks=FULL)])
+@pytest.mark.parametrize("count", [20, pytest.param(1000, marks=FULL)])
 @pytest.mark.parametrize(
     ("name", "victim", "damage"),
     [
