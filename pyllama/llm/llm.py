@@ -160,12 +160,15 @@ class LLM(Closeable):
 
         changes, choice = with_scales(adapters), projectors.resolved(projector, progress)
         home, loading = Home(source), checks.part(checked, ModelSettings)
-        if not isinstance(source, Model):
-            beside = setup.room_beside(home, loading, seeing.gpu and choice, changes, progress)
-            loading = room | beside | loading
 
         with ExitStack() as owned:
-            self.model = model = opened(source, loading, progress, owned)
+            if isinstance(source, Model):
+                model = opened(source, loading, progress, owned)
+            else:
+                on_gpu = seeing.gpu and choice
+                model = setup.open_model(home, room | loading, on_gpu, changes, progress)
+                owned.enter_context(model)
+            self.model = model
             guesser = drafting.open_guesser(draft, home, model, progress, owned)
             self._media = ProjectorSource(home.source, model, checked.get("threads"), progress)
             owned.callback(self._media.close)

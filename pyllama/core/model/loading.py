@@ -45,7 +45,7 @@ class Loader:
             lib.LLAMA_LOAD_MODE_DIRECT_IO,
         )
         self.reads_in_place = self.placement.params.load_mode not in copying
-        if whole and self.placement.gpus and self.placement.is_automatic:
+        if whole and self.placement.is_fitted:
             trained = self.header.n_ctx_train or _DEFAULT_FIT_TOKENS
             tokens = settings.get("fit_tokens", min(2 * trained, _DEFAULT_FIT_TOKENS))
             self.placement.fit(path, tokens)

@@ -47,6 +47,11 @@ class Placement:
     def is_automatic(self) -> bool:
         return self._settings.get("gpu_layers", "auto") == "auto"
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the GPUs' free memory decides how many layers they get."""
+        return bool(self.gpus) and self.is_automatic
+
     def offloaded(self, n_layer: int) -> int:
         most = n_layer + 1 if self.gpus else 0  # the output counts as a layer
         return most if self.params.n_gpu_layers < 0 else min(int(self.params.n_gpu_layers), most)

@@ -26,6 +26,7 @@ from pyllama.runtime.runtime import Runtime
 from pyllama.runtime.scheduler import Scheduler
 from pyllama.sources import resolve
 from pyllama.sources.adapters.opening import Scaled, weight_bytes
+from pyllama.sources.opening import Model
 
 _FULL_REQUESTS = 2  # how many the default pool holds
 _UNDO_DEPTH = 3  # each is one more copy of every sequence's state
@@ -56,22 +57,22 @@ def room_for_cache(n_ctx: int | None, parallel: int, cache_tokens: int | None) -
     return {"fit_tokens": min(n_ctx * min(parallel, _FULL_REQUESTS), MAX_TOKENS)} if n_ctx else {}
 
 
-def room_beside(
+def open_model(
     home: Home,
     settings: ModelSettings,
     projector: projectors.Choice,
     adapters: Scaled,
     progress: Progress,
-) -> ModelSettings:
-    """The setting that keeps room on the GPUs for what is loaded after the model."""
-    placement = Placement(settings)  # which starts no driver if the CPU was chosen
-    if not (placement.gpus and placement.is_automatic and (projector or adapters)):
-        return {}
-    model = resolve(home.source, progress=progress)
-    size = sum(weight_bytes(each, model, progress) for each, _ in adapters)
-    if isinstance(found := projectors.at_hand(projector, home), ProjectorFile):
-        size += 2 * found.header.weight_bytes  # half is scratch
-    return {"fit_bytes": size}
+) -> Model:
+    """With room on the GPUs for the projector and the adapters, which are loaded after it."""
+    is_fitted = Placement(settings).is_fitted  # which also refuses bad ones before a download
+    path = resolve(home.source, progress=progress)
+    if is_fitted:
+        size = sum(weight_bytes(each, path, progress) for each, _ in adapters)
+        if isinstance(found := projectors.at_hand(projector, home), ProjectorFile):
+            size += 2 * found.header.weight_bytes  # half is scratch
+        settings = ModelSettings(fit_bytes=size) | settings
+    return Model(path, progress=progress, **settings)
 
 
 def blueprints(
@@ -99,10 +100,8 @@ def blueprints(
             return [target]
         if isinstance(guesser, HeadFile):  # for which the engine keeps the states of a whole batch
             step = min(own.get("n_ubatch", _MICRO_BATCH), own.get("n_batch", MAX_TOKENS))
-            depth = min(guesser.longest, _UNDO_DEPTH)
-            return [
-                target._replace(settings=own | {"n_batch": step}, undo_depth=depth, head=guesser)
-            ]
+            own["n_batch"], depth = step, min(guesser.longest, _UNDO_DEPTH)
+            return [target._replace(settings=own, undo_depth=depth, head=guesser)]
         small = target._replace(model=guesser, settings=own | {"swa_full": True})
         return [target._replace(undo_depth=_UNDO_DEPTH), small]
 
