@@ -10,7 +10,7 @@ from tiny_projectors import tiny_projector
 
 import pyllama as pl
 from pyllama._base import machine
-from pyllama.capi import ffi, lib
+from pyllama.capi import _native, ffi, lib
 from pyllama.chat.media_parts import to_part
 from pyllama.core.context.executor import Executor
 from pyllama.core.context.step import Flag
@@ -117,6 +117,21 @@ def test_a_step_that_stops_inside_a_grid_is_undone(pair, monkeypatch):
     with open_llm(pair, n_ubatch=16) as llm:
         assert error(llm.complete(prompt, **GREEDY), upstreams(llm, pair[1], prompt)) < TOLERANCE
     assert len(stopped) > 7
+
+
+def test_what_a_stopped_step_has_left_after_a_grid_is_removed(pair, monkeypatch):
+    prompt, step, stopped, aborted = ["Look", WIDE, FILLER], _native.step, [], 2
+
+    def stop_at_its_end(context, batch, runs, flags):
+        status = step(context, batch, runs, flags)
+        is_after_the_grid = runs[0][3] > 8
+        return stopped.append(1) or aborted if is_after_the_grid and not stopped else status
+
+    with open_llm(pair, n_ubatch=16) as llm:
+        expected = upstreams(llm, pair[1], prompt)
+        monkeypatch.setattr(_native, "step", stop_at_its_end)
+        assert error(llm.complete(prompt, **GREEDY), expected) < TOLERANCE
+    assert stopped
 
 
 def test_a_reply_after_a_grid_is_drafted_and_shifted(pair):

@@ -49,11 +49,9 @@ class Record:
 
     def position(self, length: int) -> int:
         """The engine's position for what follows the first `length` tokens."""
-        return (
-            length - self.lag + grid.lag(self.tokens[length:])
-            if self.lag and self.tokens
-            else length
-        )
+        if not (self.lag and self.tokens):
+            return length
+        return length - self.lag + grid.lag(self.tokens[length:])
 
     def boundary(self, length: int) -> int:
         return grid.boundary(self.tokens or (), length)

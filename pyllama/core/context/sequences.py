@@ -126,11 +126,6 @@ class Sequences:
     def undo(self, seq: int, length: int) -> None:
         """Remove what a step that stopped half way has left after the first `length` tokens."""
         length = self[seq].boundary(length)
-        if self[seq].lag and not self._traits.window:
-            self._remove_from(seq, length)
-            self[seq].cut(length)
-        elif self[seq].lag:
-            self.erase(seq)
         self[seq].logits = None
         self.remove_or_erase(seq, length)
         if self.end(seq) < length:
@@ -178,7 +173,7 @@ class Sequences:
         start, stop = min(start, end), end if stop is None else min(stop, end)
         if start == 0 and stop == end:
             return self.erase(seq)
-        if start == stop:
+        if start == stop and not self._is_past_its_record(seq):
             return None
         self._require_parts("remove")
         if stop < end:
@@ -266,6 +261,12 @@ class Sequences:
             if not self._write(seq, self.read(seq, part), part):
                 raise EngineError(f"sequence {seq} was lost in copying: {engine.reason()}")
 
+    def _is_past_its_record(self, seq: int) -> bool:
+        """After a grid, `end` cannot ask the engine, and so misses what half a step has left."""
+        if not self[seq].lag:
+            return False
+        return lib.llama_memory_seq_pos_max(self.pointer, seq) >= self.next_position(seq)
+
     def _remove_from(self, seq: int, length: int) -> bool:
         return lib.llama_memory_seq_rm(self.pointer, seq, self[seq].position(length), -1)
 
@@ -301,7 +302,8 @@ class Sequences:
         if not is_dropped.any():
             return
         newest_dropped, held = after[is_dropped].max(), after[~is_dropped]
-        if not len(held) or newest_dropped > min(held.min() - 1, held.max() + 1 - window):
+        is_lost = self[seq].lag or not len(held)  # after a grid, these counts are no positions
+        if is_lost or newest_dropped > min(held.min() - 1, held.max() + 1 - window):
             raise UnsupportedError(
                 f"the sliding window has moved on, and sequence {seq} would need tokens that it "
                 f"dropped. Keep its last {window} tokens, or read it again."
