@@ -21,11 +21,12 @@ from pyllama.errors import ClosedError
 from pyllama.llm.llm import LLM
 from pyllama.llm.pool import LLMPool
 from pyllama.llm.status import Status
+from pyllama.speech.speaker import Speaker
 from pyllama.watching.metrics import Metrics
 
 __all__ = ["Collector"]
 
-_Watched = LLM | LLMPool | Embedder | Reranker | Classifier
+_Watched = LLM | LLMPool | Embedder | Reranker | Classifier | Speaker
 _ENCODERS = {"embedding": Embedder, "rerank": Reranker, "classify": Classifier}
 _GAUGES = (
     ("generations_running", "running", "Generations in the batch."),
@@ -39,7 +40,7 @@ class Collector(registry.Collector):
     """Reads some models' `metrics()` and `status()` at each scrape, and adds them up.
 
     Args:
-        *models: Any of `LLM`, `LLMPool`, `Embedder`, `Reranker` and `Classifier`.
+        *models: Any of `LLM`, `LLMPool`, `Embedder`, `Reranker`, `Classifier` and `Speaker`.
 
     Example:
         ```python
@@ -50,10 +51,12 @@ class Collector(registry.Collector):
         ```
     """
 
-    def __init__(self, *models: LLM | LLMPool | Embedder | Reranker | Classifier) -> None:
+    def __init__(self, *models: LLM | LLMPool | Embedder | Reranker | Classifier | Speaker) -> None:
         for model in models:
             if not isinstance(model, _Watched):
-                raise checks.invalid("each model", "an LLM, an LLMPool or an encoder", model)
+                raise checks.invalid(
+                    "each model", "an LLM, an LLMPool, an encoder or a Speaker", model
+                )
         self._models = list(dict.fromkeys(models))
 
     def __repr__(self) -> str:
@@ -63,7 +66,7 @@ class Collector(registry.Collector):
         """What a registry calls."""
         llms = self._total(LLM, LLMPool)
         encoders = {name: self._total(kind) for name, kind in _ENCODERS.items()}
-        whole = sum(encoders.values(), llms)
+        whole = sum(encoders.values(), llms + self._total(Speaker))
         tokens = {
             "prompt": llms.prompt_tokens,
             "cached": llms.cached_tokens,

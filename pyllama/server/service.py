@@ -64,8 +64,7 @@ class Service:
     ) -> None:
         self._truncate = truncate
         self.models = models
-        sources = (model.source for model in models)
-        self.metrics = Metrics(Collector(*(s for s in sources if not isinstance(s, Speaker))))
+        self.metrics = Metrics(Collector(*(model.source for model in models)))
         self.stores = {tenant: Store(STORED_BYTES // len(tenants)) for tenant in tenants}
         self.max_body_bytes = max_body_bytes
         self.tokenizing = Queue(_THREADS + max_queue)

@@ -6,6 +6,7 @@ as it hears the last. So long texts take turns, and one that nobody reads holds 
 
 import contextlib
 from concurrent.futures import Future, InvalidStateError
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from pyllama.core.native.engine import Floats
 from pyllama.core.speech.synthesizer import Delivery, Synthesizer
 from pyllama.errors import OutputError
 from pyllama.runtime.worker import Worker
+from pyllama.watching.reports import Report
 
 SHORTEST_VOICE, LONGEST_VOICE = 1, 60  # seconds
 
@@ -47,10 +49,10 @@ class Passage:
 
 
 class Reading:
-    """What one text's passages hand on to each other. Only the worker touches it."""
+    """What one text's passages share. Only the worker touches its delivery."""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self.delivery = delivery
+    def __init__(self, delivery: Delivery, report: Report) -> None:
+        self.delivery, self.report = delivery, report
 
 
 class Narrator(Worker):
@@ -66,11 +68,14 @@ class Narrator(Worker):
 
     def _say(self, passage: Passage, reading: Reading) -> None:
         delivery, vocoder, heard = reading.delivery, self.synthesizer.vocoder, []
+        tally = reading.report.channel.tally
+        tally.started = tally.started or perf_counter()
         steps = self.synthesizer.say(passage.text, delivery)
         while not passage.is_cancelled and (samples := next(steps, None)) is not None:
             if self.is_stopped:
                 raise self.closed_error()
             if len(samples):
+                tally.first_token = tally.first_token or perf_counter()
                 heard.append(samples)
                 passage.write(samples)
         if passage.is_cancelled:

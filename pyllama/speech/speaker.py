@@ -17,12 +17,14 @@ from pyllama.core.model.settings import MAX_BATCH, ContextSettings, TaskSettings
 from pyllama.core.native.handle import Closeable
 from pyllama.core.speech.synthesizer import Delivery, Synthesizer
 from pyllama.errors import InvalidArgumentError, UnsupportedError
+from pyllama.runtime.channel import Channel
 from pyllama.runtime.worker import Host
 from pyllama.sources import Source, resolve_projector
 from pyllama.sources.opening import Model, named_projector, opened
 from pyllama.speech.narrator import LONGEST_VOICE, SHORTEST_VOICE, Narrator, Reading
 from pyllama.speech.passages import has_words, passages
 from pyllama.speech.stream import SpeechStream
+from pyllama.watching.metrics import Meter, Metrics
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -77,6 +79,7 @@ class Speaker(Closeable):
         n_ctx = None if n_ctx is None else checks.integer("n_ctx", n_ctx, 1, MAX_BATCH)
         with ExitStack() as owned:
             self.model = model = opened(source, checked, progress, owned)
+            self._meter = Meter(model.path.stem)
             own = model.path if isinstance(source, Model) else source
             path = _projector(model, own, projector, progress)
             self.n_ctx = n_ctx = n_ctx or min(model.n_ctx_train or _DEFAULT_N_CTX, _DEFAULT_N_CTX)
@@ -97,6 +100,10 @@ class Speaker(Closeable):
     def closed(self) -> bool:
         """Whether it, or its model, has been closed."""
         return self._host.closed
+
+    def metrics(self) -> Metrics:
+        """Give the totals of its texts so far. It counts no tokens, and times the first sound as one."""
+        return self._meter.metrics()
 
     def close(self) -> None:
         """Stop every call and free the memory. A Model that was passed in stays open."""
@@ -183,7 +190,8 @@ class Speaker(Closeable):
             speed,
             is_streamed,
         )
-        return SpeechStream(self._host, passages(text), Reading(delivery))
+        report = self._meter.watch(Channel(), "speech")
+        return SpeechStream(self._host, passages(text), Reading(delivery, report))
 
     def _voice(self, voice: str | Audio | None) -> str | Audio | None:
         if voice is None:

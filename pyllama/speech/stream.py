@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 
+from pyllama._base import waiting
 from pyllama._base.reprs import described
 from pyllama.core.media.audio import Audio
 from pyllama.core.native.handle import Cancellable
@@ -24,12 +25,13 @@ class SpeechStream(Cancellable):
     """
 
     def __init__(self, host: Host[Narrator], texts: Iterator[str], reading: Reading) -> None:
-        self._is_cancelled = False
+        self._is_cancelled, self._report = False, reading.report
         self._queued: deque[Passage] = deque()
         self._host, self._texts, self._reading = host, texts, reading
-        self._narrator = host.worker
         self._heard = 0.0
-        self._queue()
+        with self._cancelled_on_failure():
+            self._narrator = host.worker
+            self._queue()
 
     def __repr__(self) -> str:
         state = "ended" if self._is_cancelled or not self._queued else "speaking"
@@ -40,11 +42,12 @@ class SpeechStream(Cancellable):
         self._is_cancelled = True
         for passage in self._queued.copy():
             passage.cancel()
+        self._report.channel.cancel()
 
     def __next__(self) -> Audio:
         with self._cancelled_on_failure():
             while future := self._awaited():
-                if piece := self._take(future.result()):
+                if piece := self._take(waiting.result(future)):
                     return piece
         raise StopIteration
 
@@ -61,9 +64,7 @@ class SpeechStream(Cancellable):
         if self._is_cancelled or not self._queued:
             self.cancel()  # with any that was queued while another thread cancelled
             return None
-        if (
-            self._host.worker is not self._narrator
-        ):  # after a fork, which its thread did not survive
+        if self._host.worker is not self._narrator:  # whose thread did not survive a fork
             raise self._narrator.closed_error()
         return self._queued[0].unread
 
@@ -73,6 +74,9 @@ class SpeechStream(Cancellable):
         if link is None:
             self._queued.popleft()
             self._queue()
+            if not self._queued:
+                self._report.channel.end("stop")
+                self._report.send()
             return None
         self._queued[0].unread = link.following
         rate = self._narrator.synthesizer.vocoder.rate
@@ -87,6 +91,7 @@ class SpeechStream(Cancellable):
     def _cancelled_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            self._report.abandon(error)
             self.cancel()
             raise

@@ -16,6 +16,7 @@ import pyllama as pl
 from pyllama.core.speech import synthesizer
 from pyllama.core.speech.synthesizer import Synthesizer
 from pyllama.core.speech.vocoder import Vocoder
+from pyllama.prometheus import Collector
 from pyllama.speech import passages
 
 THREE = "One two. Three four. Five six."
@@ -161,6 +162,27 @@ def test_cancelling_frees_the_reader_at_once_and_ends_the_work(speakers, short_p
     audio = speaker.speak("Hi.", seed=1)
     with_the_cancelled, held.steps = held.steps, 0
     assert speaker.speak("Hi.", seed=1) == audio and with_the_cancelled == held.steps + 1
+
+
+def test_each_text_is_counted_and_logged_once(short_passages, caplog, monkeypatch):
+    caplog.set_level("INFO", "pyllama.requests")
+    with pl.Speaker(tiny_speaker("soprano"), threads=1) as speaker:
+        speaker.speak(THREE, seed=1)
+        asyncio.run(speaker.aspeak("Hi.", seed=1))
+        whole = speaker.metrics()
+        next(speaker.stream(THREE, seed=1))  # and dropped
+        monkeypatch.setattr(synthesizer, "MAX_FRAMES", 0)
+        with pytest.raises(pl.OutputError):
+            speaker.speak("Hi.", seed=1)
+    assert (whole.requests, whole.first_tokens[float("inf")]) == (2, 2)
+    assert whole.prompt_seconds > 0 < whole.generation_seconds
+    metrics = speaker.metrics()
+    assert (metrics.requests, metrics.cancelled, metrics.failed) == (4, 1, 1)
+    records = [record.pyllama for record in caplog.records if record.name == "pyllama.requests"]
+    assert [each["outcome"] for each in records] == ["stop", "stop", "cancelled", "error"]
+    assert {each["operation"] for each in records} == {"speech"}
+    [counts] = (each for each in Collector(speaker).collect() if each.name.endswith("requests"))
+    assert [sample.value for sample in counts.samples] == [2, 1, 1]
 
 
 def test_closing_ends_a_waiting_reader(held):
