@@ -70,7 +70,10 @@ def remove_cached(name: str) -> int:
         raise ModelError(f"{name} is not cached. There are: {', '.join(holdings) or 'none'}")
     try:
         for path in (path for each in held for path in each.paths):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
     except OSError as error:
         raise ModelError(f"cannot delete {error.filename}: {error.strerror}") from error
     return sum(each.size for each in held)
@@ -111,7 +114,7 @@ def _downloads() -> Iterator[tuple[str, list[_Holding]]]:
                 is_ours = owners[file.blob_path] == 1 and file.blob_path.is_relative_to(root)
                 is_model = gguf_names.is_gguf(name) and not gguf_names.is_projector(name)
                 new = _Holding(
-                    gguf_names.kind_of(name) if is_model else None,
+                    gguf_names.kind_of(name) if gguf_names.models([name]) else None,  # not a head
                     file.size_on_disk * is_ours,
                     [file.blob_path] * is_ours,
                     name * is_model,

@@ -7,6 +7,7 @@ import gguf
 import huggingface_hub
 from tiny_models import tiny_model
 
+from pyllama import sources
 from pyllama.cli import main
 
 
@@ -67,6 +68,15 @@ def test_list_and_remove(hub, checkpoint, capsys):
     assert listed() == {} and theirs.exists()
     assert {path.name for path in checkpoint.iterdir()} == files.keys()
     assert main(["pull", "org/plain"]) == 0
+
+
+def test_a_draft_head_is_no_quantization_of_its_model(hub):
+    weights = tiny_model("llama", vocab="test").read_bytes()
+    hub.publish("org/repo", {"m-Q4_0.gguf": weights, "mtp-m-Q8_0.gguf": b"head"})
+    for source in ("org/repo", "org/repo/mtp-m-Q8_0.gguf"):
+        sources.resolve(source)
+    [cached] = sources.cached_models()
+    assert (cached.size, cached.quantizations) == (len(weights) + 4, ["Q4_0"])
 
 
 def test_remove_takes_only_what_was_named_and_is_the_caches_own(hub, tmp_path):
