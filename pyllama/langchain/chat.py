@@ -19,6 +19,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field
 
 from pyllama._base import checks
+from pyllama.core.model.adapters import scaled
 from pyllama.core.model.settings import TaskSettings
 from pyllama.errors import ContextFullError, InvalidArgumentError
 from pyllama.langchain import replies, structured
@@ -200,7 +201,11 @@ class ChatPyllama(BaseChatModel):
 
     def _get_llm_string(self, stop: list[str] | None = None, **kwargs: Any) -> str:
         identity = _IDENTITIES.setdefault(self.model, uuid.uuid4().hex)
-        return repr((identity, self.model.adapters, sorted(self._options(stop, kwargs).items())))
+        options = self._options(stop, kwargs)
+        # By content, since a LoRA that is trained again keeps its name.
+        scales = scaled("adapters", options.pop("adapters", self.model.adapters))
+        adapters = sorted((each.digest, scale) for each, scale in scales.items())
+        return repr((identity, adapters, sorted(options.items())))
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         own = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -256,9 +261,8 @@ class ChatPyllama(BaseChatModel):
         self, messages: list[BaseMessage], stop: list[str] | None, given: Mapping[str, Any]
     ) -> Iterator[Stream[Any]]:
         try:
-            with self.model.stream_chat(
-                converted(messages), **self._options(stop, given)
-            ) as stream:
+            history, options = converted(messages), self._options(stop, given)
+            with self.model.stream_chat(history, **options) as stream:
                 yield stream
         except ContextFullError as error:
             raise ContextOverflow(str(error), error.needed, error.available) from None

@@ -52,11 +52,8 @@ def schema_for(response_format: Any) -> Any:
 
 def _unwrapped(source: Mapping[str, Any]) -> Mapping[str, Any]:
     match source:
-        case {"type": "json_schema", "json_schema": inner} | {
-            "type": "function",
-            "function": inner,
-        }:
-            return _unwrapped(inner)
+        case {"type": "json_schema" | "function" as kind} if kind in source:
+            return _unwrapped(source[kind])
         case {"schema": Mapping() as inner} | {"parameters": inner} | {"input_schema": inner}:
             described = {"description": source["description"]} if "description" in source else {}
             return {**described, **inner}
@@ -76,13 +73,10 @@ class ValueParser(BaseCumulativeTransformOutputParser[Any]):
         if "finish_reason" not in ending and partial:
             is_shown = self.shape.is_data and message.text.lstrip().startswith(("{", "["))
             return _start_of(message.text) if is_shown else None
-        if ending.get("finish_reason") in ("length", "cancelled") or "stop" in ending:
-            cause = (
-                f"stop string {ending['stop']!r}" if "stop" in ending else ending["finish_reason"]
-            )
-            raise OutputParserException(
-                f"the answer was cut short ({cause})", llm_output=message.text
-            )
+        if (reason := ending.get("finish_reason")) in ("length", "cancelled") or "stop" in ending:
+            cause = f"stop string {ending['stop']!r}" if "stop" in ending else reason
+            problem = f"the answer was cut short ({cause})"
+            raise OutputParserException(problem, llm_output=message.text)
         return None if message.tool_calls else self.parse(message.text)
 
     def parse(self, text: str) -> Any:

@@ -24,6 +24,7 @@ from langchain_core.messages import (
 from langchain_core.runnables import ConfigurableField
 from langchain_core.tools import tool
 from support import EXACT, Gate, wait_until
+from tiny_lora import tiny_lora
 from tiny_models import tiny_model
 
 import pyllama as pl
@@ -295,6 +296,16 @@ def test_leaving_a_stream_or_a_task_ends_the_request(model):
         with pytest.raises(asyncio.TimeoutError):
             asyncio.run(asyncio.wait_for(chat.ainvoke("Hello"), 0.05))
         wait_until(lambda: not llm.status().requests)
+
+
+def test_langchain_s_cache_tells_adapters_of_one_name_apart(tmp_path):
+    path, content = tmp_path / "lora.gguf", tiny_lora().read_bytes()
+    with pl.LLM(tiny_model("llama"), n_ctx=64, **EXACT) as llm:
+        chat = ChatPyllama(llm, max_tokens=1, cache=InMemoryCache())
+        for trained in (content, content, content[:-4] + bytes(4)):
+            path.write_bytes(trained)
+            chat.invoke("?", adapters=pl.Adapter(llm.model, path))
+        assert llm.metrics().requests == 2
 
 
 def test_langchain_s_cache_tells_models_and_options_apart():
