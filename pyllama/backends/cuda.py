@@ -15,12 +15,11 @@ _OLDEST = {12: (525, 5.0), 13: (580, 7.5)}  # by toolkit: the driver, and the co
 
 def require_suited_cards() -> None:
     """Before a build that takes an hour. CUDAARCHS says that it is for other cards."""
-    nvcc = _find("bin/nvcc") or _find("bin/nvcc.exe") or shutil.which("nvcc")
+    nvcc = _own_nvcc() or shutil.which("nvcc")
     if "CUDAARCHS" in os.environ or not nvcc or not (smi := shutil.which("nvidia-smi")):
         return
-    release = re.search(
-        r"release (\d+)", " ".join(child.run([nvcc, "--version"], seconds=60).lines)
-    )
+    version = " ".join(child.run([nvcc, "--version"], seconds=60).lines)
+    release = re.search(r"release (\d+)", version)
     toolkit = int(release[1]) if release else 0
     if toolkit not in _OLDEST:
         return
@@ -47,7 +46,7 @@ def require_suited_cards() -> None:
 
 def definitions(links: Path) -> dict[str, Path]:
     """PyPI's layout has no lib64 and no unversioned names, so CMake gets a tree of links."""
-    if not (nvcc := _find("bin/nvcc") or _find("bin/nvcc.exe")):
+    if not (nvcc := _own_nvcc()):
         return {}
     toolkit = nvcc.parents[1]
     if nvcc.suffix != ".exe":
@@ -70,6 +69,10 @@ def libraries() -> list[Path]:
         _find(f"lib/lib{name}.so.13") or _find(f"bin/**/{name}64_13.dll") for name in _LIBRARIES
     )
     return [path for path in found if path]
+
+
+def _own_nvcc() -> Path | None:
+    return _find("bin/nvcc") or _find("bin/nvcc.exe")
 
 
 def _find(pattern: str) -> Path | None:

@@ -101,10 +101,8 @@ class Completion:
         self._options = call.options(self._tokens.copy)
         self._options |= {"logprobs": self._top, "suffix": given["suffix"] or None}
         self._source: Any = pl.Raw(prompt) if is_text and given["suffix"] else self._tokens
-        self._offset, self._decoder = (
-            len(self._text),
-            codecs.getincrementaldecoder("utf-8")("ignore"),
-        )
+        self._offset = len(self._text)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("ignore")
 
     def whole(self) -> Json:
         with value_errors():

@@ -116,10 +116,8 @@ class Llama:
                 _ = engine.llm
         self._history = History(engine)
         self.model_path, self.metadata = os.fspath(model_path), as_text(engine.model.metadata)
-        self.chat_format, self.chat_handler = (
-            chat_format or default_name(self.metadata),
-            chat_handler,
-        )
+        self.chat_format = chat_format or default_name(self.metadata)
+        self.chat_handler = chat_handler
         self.cache: BaseLlamaCache | None = None
         self.context_params = SimpleNamespace(n_ctx=engine.n_ctx, n_batch=engine.n_batch)
         self.n_batch, self.last_n_tokens_size = engine.n_batch, last_n_tokens_size
@@ -265,9 +263,9 @@ class Llama:
         with value_errors():
             rows = embedder.embed(texts, normalize=normalize, truncate=truncate)
         vectors = rows[0].tolist() if isinstance(input, str) else [row.tolist() for row in rows]
-        return (
-            (vectors, embedder.count_tokens(texts, truncate=truncate)) if return_count else vectors
-        )
+        if return_count:
+            return vectors, embedder.count_tokens(texts, truncate=truncate)
+        return vectors
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         """Give the tokens of UTF-8. With `special`, a control token's spelling is that token."""

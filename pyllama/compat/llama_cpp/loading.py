@@ -160,9 +160,8 @@ def _model_settings(given: Json) -> Json:
         "vocab_only": bool(given["vocab_only"]),
         "load_mode": [["none", "mlock"], ["auto", "mmap_mlock"]][mapped][locked],
     }
-    if not (
-        layers := checks.integer("n_gpu_layers", given["n_gpu_layers"] or 0, -checks.INT32_MAX)
-    ):
+    layers = checks.integer("n_gpu_layers", given["n_gpu_layers"] or 0, -checks.INT32_MAX)
+    if not layers:
         return settings | {"gpu_layers": 0}
     if not llama_cpp.llama_supports_gpu_offload():  # there, the number is a wish and no demand
         return settings
