@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, NamedTuple, NoReturn, cast
 
 from pyllama.chat.parsing import ToolCallDelta
 from pyllama.errors import OutputError
 from pyllama.runtime.channel import Reason
 
 if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler
+    from pydantic_core import CoreSchema
     from typing_extensions import TypeVar
 
     Value = TypeVar("Value", default=Any)
@@ -17,8 +20,6 @@ else:
     from typing import TypeVar
 
     Value = TypeVar("Value")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -105,19 +106,6 @@ class Chunk:
     """One for each of `tokens`, or None unless they were asked for."""
 
 
-# `reply.value` raises if there is none, and yet `asdict`, pandas and FastAPI must get None. They ask
-# by the name that the dataclass lists, so that is an equal str which is not the same object.
-_VALUE_AS_DATA = "".join(["val", "ue"])
-
-
-def _listing_value_as_data(cls: type[T]) -> type[T]:
-    fields = vars(cls)["__dataclass_fields__"]
-    fields["value"].name = _VALUE_AS_DATA
-    cls.__dataclass_fields__ = {each.name: each for each in fields.values()}  # type: ignore[attr-defined]
-    return cls
-
-
-@_listing_value_as_data
 @dataclass(frozen=True)
 class Reply(Generic[Value]):
     """A whole answer. `str(reply)` is its text.
@@ -157,10 +145,11 @@ class Reply(Generic[Value]):
     It is the probability that the model gave that value among those allowed, before any sampling
     option. An answer that is no object or list has the one key `""`.
     """
-    value: Value = field(default_factory=lambda: cast(Value, None), repr=False, compare=False)
+    value: Value = field(default=cast(Value, None), repr=False, compare=False)
     """The validated object under `schema=`, the text under another constraint, or None.
 
-    Reading it raises `OutputError` if there is an `error`. As data, it is then None.
+    If there is an `error`, reading it raises `OutputError`, and `dataclasses.asdict` leaves it out.
+    `to_dict` then gives None, as does a route that declares a `Reply`.
     """
     error: str | None = field(default=None, repr=False)
     """Why there is no `value`: the answer was cut short, fails validation, or calls a tool.
@@ -169,24 +158,31 @@ class Reply(Generic[Value]):
     """
 
     def __post_init__(self) -> None:
-        if self.error is not None:
-            object.__delattr__(self, "value")
-
-    if not TYPE_CHECKING:  # or any name would pass
-
-        def __getattr__(self, name):
-            if name is _VALUE_AS_DATA:
-                return None
-            if name == "value":
-                raise OutputError(f"the reply has no value: {self.error}")
-            return object.__getattribute__(self, name)
+        if self.error is not None and type(self) is Reply:
+            object.__setattr__(self, "__class__", ReplyWithNoValue)
 
     def to_dict(self) -> dict[str, Any]:
         """Give its fields as what JSON can hold, even where `value` is a model or has dates."""
         import pydantic  # slow to import
 
-        data: dict[str, Any] = pydantic.TypeAdapter(Any).dump_python(asdict(self), mode="json")
-        return data
+        fields, dump = asdict(_readable(self)), pydantic.TypeAdapter(Any).dump_python
+        return cast("dict[str, Any]", dump(fields, mode="json", by_alias=True))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        """Where the type is declared, as for a FastAPI route, pydantic reads `value` of any reply."""
+        from pydantic_core import core_schema
+
+        def serialized(reply: Any, serialize: Callable[[Any], Any]) -> Any:
+            return serialize(_readable(reply))
+
+        definition: Any = handler.resolve_ref_schema(schema := handler(kind))
+        definition["serialization"] = core_schema.wrap_serializer_function_ser_schema(serialized)
+        return schema
+
+    def __class_getitem__(cls, value: Any) -> Any:
+        """Of a generic dataclass, pydantic finds that method only in an annotation."""
+        return Annotated[super().__class_getitem__(value), cls]  # type: ignore[misc]
 
     @property
     def message(self) -> dict[str, Any]:
@@ -201,6 +197,27 @@ class Reply(Generic[Value]):
 
     def __str__(self) -> str:
         return self.text
+
+
+def _refuse(reply: Reply[Any]) -> NoReturn:
+    raise OutputError(f"the reply has no value: {reply.error}")
+
+
+@dataclass(frozen=True)
+class ReplyWithNoValue(Reply):
+    """What a `Reply` with an `error` is. Its `value` is no field, so `asdict` and pandas pass it by."""
+
+    value: ClassVar[Any] = property(_refuse)  # type: ignore[misc]
+    error: str | None = None  # in the repr
+
+
+def _readable(reply: Reply[Any]) -> Reply[Any]:
+    """With None for a value that would raise."""
+    if not isinstance(reply, ReplyWithNoValue):
+        return reply
+    plain: Reply[Any] = object.__new__(Reply)
+    vars(plain).update(vars(reply) | {"value": None})
+    return plain
 
 
 def _as_message(call: ToolCall) -> dict[str, Any]:
