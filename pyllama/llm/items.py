@@ -1,6 +1,7 @@
 """What an item of `LLM.map`, or a line of a batch, asks for."""
 
 import math
+import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,26 +31,22 @@ class Defaults:
     @classmethod
     def of(cls, complete: bool, system: str | None, options: Mapping[str, object]) -> "Defaults":
         complete = checks.boolean("complete", complete)
-        if complete and system is not None:
-            raise InvalidArgumentError("system needs a chat template, so not complete=True")
-        system = None if system is None else checks.text("system", system)
-        return cls(complete, system, Options().updated(options, _table(complete), _BESIDE))
+        own = Options().updated(options, _table(complete), _BESIDE)
+        return cls(complete, _system(system, complete), own)
 
     def request(self, item: Any) -> tuple[Any, Options]:
         """The prompt or the messages, and their options."""
-        said, options = self._split(item) if isinstance(item, Mapping) else (item, self.options)
-        if self.system is None:
-            return said, options
-        if isinstance(said, str) or not _has_dicts(said := _listed(said)):
-            said = chat_messages.copied(said)
-        if str(said[0].get("role")).lower() in ("system", "developer"):
-            return said, options
-        return [{"role": "system", "content": self.system}, *said], options
+        fields = _fields_of(item)
+        said, system, options = (
+            (item, self.system, self.options) if fields is None else self._split(fields)
+        )
+        return said if system is None else _opened_by(system, said), options
 
-    def _split(self, fields: Mapping[str, Any]) -> tuple[Any, Options]:
+    def _split(self, fields: Mapping[str, Any]) -> tuple[Any, str | None, Options]:
         given = [name for name, value in fields.items() if not _is_gap(value)]
         own = {str(name): _whole(fields[name]) for name in given if name != "id"}
         prompt, messages = own.pop("prompt", None), own.pop("messages", None)
+        system = _system(own.pop("system", self.system), self.complete)
         if (prompt is None) == (messages is None):
             has = ", ".join(map(str, given)) or "nothing"
             raise InvalidArgumentError(f"it needs one of 'prompt' and 'messages', and has {has}")
@@ -64,13 +61,14 @@ class Defaults:
             options = self.options.updated(own, _table(self.complete))
         except TypeError as error:  # an unknown field is a fault of the data, not of the program
             raise InvalidArgumentError(str(error)) from None
-        return messages if prompt is None else prompt, options
+        return messages if prompt is None else prompt, system, options
 
 
 def require_many(prompts: object, *, may_be_async: bool) -> None:
     """A str, a dict and a data frame are iterable too, but not by their prompts."""
     is_one = isinstance(prompts, str | bytes | Mapping) or hasattr(prompts, "columns")
-    if is_one or not isinstance(prompts, Iterable | AsyncIterable if may_be_async else Iterable):
+    is_iterable = isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")
+    if is_one or not (is_iterable or (may_be_async and isinstance(prompts, AsyncIterable))):
         raise checks.invalid("prompts", "an iterable of prompts, such as a list", prompts)
 
 
@@ -78,17 +76,32 @@ def _table(complete: bool) -> type:
     return CompleteOptions if complete else ChatOptions
 
 
-def _listed(messages: object) -> list[Any]:
-    return checks.items("messages", messages, "a str or a list of message dicts")
+def _system(given: object, complete: bool) -> str | None:
+    if complete and given is not None:
+        raise InvalidArgumentError("system needs a chat template, so not complete=True")
+    return None if given is None else checks.text("system", given)
 
 
-def _has_dicts(messages: list[Any]) -> bool:
-    return bool(messages) and isinstance(messages[0], Mapping)
+def _opened_by(system: str, said: Any) -> list[Any]:
+    if not isinstance(said, str):
+        said = checks.items("messages", said, "a str or a list of message dicts")
+    is_history = said and isinstance(said[0], Mapping)
+    messages: list[Any] = said if is_history else chat_messages.copied(said)
+    has_its_own = str(messages[0].get("role")).lower() in ("system", "developer")
+    return messages if has_its_own else [{"role": "system", "content": system}, *messages]
+
+
+def _fields_of(item: Any) -> Mapping[str, Any] | None:
+    """A row of pandas or of a database iterates over its cells, which are not a prompt's parts."""
+    if hasattr(item, "_asdict"):
+        item = item._asdict()
+    return dict(item) if hasattr(item, "keys") else None
 
 
 def _is_gap(value: object) -> bool:
-    """pandas fills one with NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    """pandas fills one with NaN, or with an NA of its own."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return is_nan or value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
 
 
 def _whole(value: Any) -> Any:

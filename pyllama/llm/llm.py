@@ -44,7 +44,7 @@ from pyllama.llm.loading import caching, drafting, projectors, setup
 from pyllama.llm.loading.drafting import Draft
 from pyllama.llm.loading.home import Home
 from pyllama.llm.loading.projectors import ProjectorSource
-from pyllama.llm.many import Run
+from pyllama.llm.many import Bulk
 from pyllama.llm.options import Options
 from pyllama.llm.research import perplexity, samples
 from pyllama.llm.results import Logprob, Reply, Score, Value
@@ -514,10 +514,10 @@ class LLM(Closeable):
         without `return_exceptions`, as far as the first reply that was not.
 
         Args:
-            prompts: Any iterable, even an endless one. An item is what `chat` takes, or a dict of
-                `prompt` or `messages` with options of its own, which win. Its `id` is ignored, and its
-                `template` cannot be a file. If the iterable raises, the earlier replies come first.
-                It is read in the caller's thread, so no reply comes while it blocks.
+            prompts: Any iterable, even an endless one. An item is what `chat` takes, or a dict or a
+                table's row of `prompt` or `messages`, whose own `system` and options win. Its `id` is
+                ignored, and its `template` cannot be a file. If the iterable raises, the earlier replies
+                come first. It is read in the caller's thread, so no reply comes while it blocks.
             system: A system message, for each item that has none.
             complete: True continues each prompt as `complete` does, with no template.
             return_exceptions: True yields a bad item's error in its place. By default it is raised in
@@ -532,9 +532,7 @@ class LLM(Closeable):
             ```
         """
         require_many(prompts, may_be_async=False)
-        return self._mapping(Defaults.of(complete, system, options), return_exceptions).each(
-            prompts
-        )
+        return self._mapping(complete, system, return_exceptions, options).each(prompts)
 
     @overload
     def amap(
@@ -569,9 +567,7 @@ class LLM(Closeable):
     ) -> AsyncGenerator[Any, None]:
         """As `map`, for `async for`. It takes an async iterable too."""
         require_many(prompts, may_be_async=True)
-        return self._mapping(Defaults.of(complete, system, options), return_exceptions).aeach(
-            prompts
-        )
+        return self._mapping(complete, system, return_exceptions, options).aeach(prompts)
 
     @overload
     def chat_many(
@@ -934,18 +930,21 @@ class LLM(Closeable):
         progress: Progress,
     ) -> list[Any]:
         items = checks.items("prompts", prompts, "a list of prompts")
-        run = self._run(start, keep_errors=_ERRORS("errors", errors))
+        bulk = self._bulk(start, keep_errors=_ERRORS("errors", errors))
         with reporting(progress, "Generating") as report:
-            return run.all(items, report)
+            return bulk.all(items, report)
 
-    def _mapping(self, defaults: Defaults, return_exceptions: bool) -> Run:
+    def _mapping(
+        self, complete: bool, system: str | None, return_exceptions: bool, options: dict[str, Any]
+    ) -> Bulk:
+        defaults = Defaults.of(complete, system, options)
         start = self._complete if defaults.complete else self._chat
         keep_errors = checks.boolean("return_exceptions", return_exceptions)
-        return self._run(lambda item: start(*defaults.request(item)), keep_errors=keep_errors)
+        return self._bulk(lambda item: start(*defaults.request(item)), keep_errors=keep_errors)
 
-    def _run(self, start: Callable[[Any], Stream[Any]], *, keep_errors: bool) -> Run:
+    def _bulk(self, start: Callable[[Any], Stream[Any]], *, keep_errors: bool) -> Bulk:
         cancellations, size = self._cancellations, self._host.worker.window
-        return Run(
+        return Bulk(
             start, size, lambda: self._cancellations != cancellations, keep_errors=keep_errors
         )
 

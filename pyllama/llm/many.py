@@ -18,7 +18,7 @@ Outcome = Reply[Any] | Exception
 _READ_AHEAD = 16
 
 
-class Run:
+class Bulk:
     """One call's requests. An error's traceback holds this, so it lets go of each that it gives."""
 
     def __init__(

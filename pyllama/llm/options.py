@@ -61,6 +61,11 @@ class Options:
         self, given: Mapping[str, object], table: type = ChatOptions, beside: Collection[str] = ()
     ) -> "Options":
         """A schema is checked when it is compiled, which is too slow for an event loop."""
+        if "n" in given:  # the nearest option, `now`, would be no help
+            raise TypeError(
+                "unknown option 'n': only chat, complete and their async and streamed forms take "
+                "it, so repeat the prompt"
+            )
         others = {name: value for name, value in given.items() if name != "schema"}
         own: dict[str, object] = checks.checked(others, table, beside=["schema", *beside])
         if given.get("schema") is not None:

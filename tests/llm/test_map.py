@@ -8,12 +8,14 @@ import itertools
 import json
 import pickle
 import threading
+from typing import Any
 
 import pydantic
 import pytest
 from support import wait_until
 
 import pyllama as pl
+from pyllama.testing import scripted
 
 GREEDY = {"temperature": 0, "max_tokens": 3}
 USER = {"role": "user", "content": "Hi"}
@@ -144,33 +146,87 @@ def test_closing_ends_an_endless_one(model):
             through(llm, items, [], return_exceptions=True)
 
 
-class Visit(pydantic.BaseModel):
-    day: datetime.date
+def test_an_item_may_have_its_own_system_message():
+    items = ["a", {"prompt": "b", "system": "Mine"}, {"prompt": "c", "system": None}]
+    with scripted(lambda request: request.messages[0]["content"]) as llm:
+        assert list(map(str, llm.map(items, system="Ours"))) == ["Ours", "Mine", "Ours"]
+        assert list(map(str, llm.map(items))) == ["a", "Mine", "c"]
+        with pytest.raises(pl.InvalidArgumentError, match="system must be a str"):
+            next(llm.map([{"prompt": "a", "system": 1}]))
+        with pytest.raises(pl.InvalidArgumentError, match="system needs a chat template"):
+            next(llm.map(items[1:], complete=True))
 
 
-def test_a_reply_is_plain_data_even_with_no_value(llm):
+def test_a_tables_rows_are_items_however_they_are_read():
     import pandas as pd
-    from fastapi import FastAPI
-    from fastapi.testclient import TestClient
 
-    whole = pl.Reply(text="hi", value=Visit(day="2020-01-02"))
-    cut = llm.chat("Hi", schema=Visit, max_tokens=1)
+    class Indexed:  # as a Dataset of torch
+        def __getitem__(self, index):
+            return frame.to_dict("records")[index]
+
+    frame = pd.DataFrame({"id": ["x", "y"], "prompt": ["abc", "def"], "max_tokens": [1, None]})
+    with scripted(lambda request: request.messages[0]["content"]) as llm:
+        for rows in (
+            Indexed(),
+            (row for _, row in frame.iterrows()),
+            frame.itertuples(index=False),
+            frame.convert_dtypes().itertuples(index=False),
+        ):
+            assert list(map(str, llm.map(rows))) == ["a", "def"]
+
+
+def test_n_is_refused_by_name_where_there_is_one_reply_to_each(llm):
+    for call in (llm.map, llm.chat_many, llm.conversation().send):
+        with pytest.raises(TypeError, match="only chat, complete"):
+            call(["Hi"], n=2)
+    with pytest.raises(pl.InvalidArgumentError, match="only chat, complete"):
+        next(llm.map([{"prompt": "Hi", "n": 2}]))
+
+
+class Visit(pydantic.BaseModel):
+    day: datetime.date = pydantic.Field(alias="on")
+
+
+WHOLE = pl.Reply(text="hi", value=Visit(on="2020-01-02"))
+
+
+@pytest.fixture
+def cut(llm):
+    return llm.chat("Hi", schema=Visit, max_tokens=1)
+
+
+def test_every_copy_of_a_reply_with_no_value_says_so(cut):
     for same in (
         cut,
         copy.deepcopy(cut),
         pickle.loads(pickle.dumps(cut)),
         dataclasses.replace(cut),
+        pl.Reply(**vars(cut)),
+        pydantic.TypeAdapter(pl.Reply).validate_python(cut.to_dict()),
     ):
-        assert same == cut
+        assert isinstance(same, pl.Reply) and same == cut and "cut short" in repr(same)
         with pytest.raises(pl.OutputError, match="cut short"):
             _ = same.value
-    assert pl.Reply(text="hi").value is dataclasses.asdict(cut)["value"] is None
-    frame = pd.DataFrame([whole, cut])
-    assert list(frame["value"]) == [whole.value, None]
+    assert pl.Reply(text="hi").value is None
+
+
+def test_replies_are_rows_of_a_data_frame(cut):
+    import pandas as pd
+
+    frame = pd.DataFrame([cut, WHOLE])
+    assert list(frame["value"].isna()) == [True, False] and frame["value"][1] == WHOLE.value
+    assert set(frame) == set(WHOLE.to_dict()) == set(cut.to_dict())
     assert [name for name in frame if name.startswith("_")] == []
 
-    app, expected = FastAPI(), json.loads(json.dumps([whole.to_dict(), cut.to_dict()]))
-    assert [each["value"] for each in expected] == [{"day": "2020-01-02"}, None]
-    for path, declared in enumerate([None, list[pl.Reply], list[pl.Reply[Visit]], list]):
-        app.get(f"/{path}", response_model=declared)(lambda: [whole, cut])
-        assert TestClient(app).get(f"/{path}").json() == expected
+
+@pytest.mark.parametrize("declared", [None, Any, pl.Reply, pl.Reply[Visit], pl.Reply | str])
+def test_a_route_gives_what_to_dict_does(cut, declared):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    app, expected = FastAPI(), json.loads(json.dumps([WHOLE.to_dict(), cut.to_dict()]))
+    assert [each["value"] for each in expected] == [{"on": "2020-01-02"}, None]
+    if declared in (None, Any):
+        del expected[1]["value"]
+    app.get("/", response_model=declared and list[declared])(lambda: [WHOLE, cut])
+    assert TestClient(app).get("/").json() == expected
