@@ -1,6 +1,7 @@
 """Conversations that an application stores, rewinds and feeds with retrieved text."""
 
 import asyncio
+import copy
 import gzip
 import io
 import json
@@ -178,6 +179,15 @@ def test_dropped_turns_stay_out_under_a_new_system_message_and_return_after_undo
     assert talk.dropped == dropped
     talk.undo(7)
     assert talk.dropped == 0
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(llm, copied):
+    talk = llm.conversation("Be brief.", **GREEDY)
+    turn = talk.stream("One")
+    (twin := copied(talk)).send("Two")
+    turn.result()
+    assert (questions(talk), questions(twin), twin.system) == (["One"], ["Two"], "Be brief.")
 
 
 def test_a_turn_includes_its_calls_and_a_failed_redo_loses_nothing(qwen):

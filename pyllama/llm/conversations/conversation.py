@@ -169,21 +169,12 @@ class Conversation:
         said = [] if given is None else chat_messages.copied(given)
         retrieved = None if context is None else _joined(context)
         asked = self._options.updated({**options, "schema": schema})
-        shown = asked.presentation
-        if shown.continue_final_message or False in (
-            shown.add_generation_prompt,
-            asked.form.validate,
-        ):
-            raise InvalidArgumentError(
-                "a conversation cannot use continue_final_message, add_generation_prompt or validate: "
-                "use chat"
-            )
+        _require_whole_replies(asked)
         with self._lock:
             history = _to_answer(self._history, said, redo, retrieved)
             self._end_the_last_turn()
-            history = history._replace(
-                is_private=history.is_private or options.get("cache") is False
-            )
+            if options.get("cache") is False:
+                history = history._replace(is_private=True)
             if history.is_private and options.get("cache") is None:  # its prompt holds that turn
                 asked = asked.updated({"cache": False})
             turn: Turn[Value] = Turn(functools.partial(self._script, history, asked))
@@ -212,7 +203,7 @@ class Conversation:
         return copy.deepcopy(history.messages[stop:])
 
     def fork(self) -> Conversation:
-        """A copy that goes its own way. Both start from the same cached tokens."""
+        """A copy that goes its own way from the same cached tokens, as `copy.copy` also gives."""
         return Conversation(
             self._runner,
             self._history,
@@ -221,6 +212,12 @@ class Conversation:
             self._options,
             self._approve,
         )
+
+    def __copy__(self) -> Conversation:
+        return self.fork()
+
+    def __deepcopy__(self, memo: object) -> Conversation:
+        return self.fork()
 
     def export(self) -> list[dict[str, Any]]:
         """Give `messages` as plain JSON data, for `json.dumps` and `LLM.conversation(messages=)`.
@@ -349,6 +346,16 @@ def restored(
     if state and state.length < n_ctx and options.over(runner.defaults).handling.cache:
         runner.insert(state, options)
     return talk
+
+
+def _require_whole_replies(options: Options) -> None:
+    shown = options.presentation
+    opens_reply = shown.add_generation_prompt is not False and not shown.continue_final_message
+    if not (opens_reply and options.form.validate):
+        raise InvalidArgumentError(
+            "a conversation cannot use continue_final_message, add_generation_prompt or validate: "
+            "use chat"
+        )
 
 
 def _to_answer(
