@@ -1,6 +1,6 @@
 """What a script may hold, each brought to one form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama._base import checks
@@ -24,6 +24,8 @@ class Line:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     error: BaseException | None = None
+    is_cut: bool = False
+    """Whether it ends as at `max_tokens`."""
 
 
 def call(name: str, /, **arguments: object) -> Call:
@@ -59,7 +61,8 @@ def reply(*parts: object, reasoning: str = "") -> Line:
 
 def line_of(given: object) -> Line:
     if isinstance(given, Reply):
-        return reply(given.text, *given.tool_calls, reasoning=given.reasoning)
+        line = reply(given.text, *given.tool_calls, reasoning=given.reasoning)
+        return replace(line, is_cut=given.finish_reason == "length")
     return given if isinstance(given, Line) else reply(given)
 
 

@@ -22,12 +22,7 @@ from pyllama.testing import wording
 from pyllama.testing.recital import Recital
 from pyllama.testing.replies import Line, line_of
 
-_SETTINGS = {
-    "threads": 1,
-    "gpu_layers": 0,
-    "trial": False,
-    "draft": False,
-}
+_SETTINGS = {"threads": 1, "gpu_layers": 0, "trial": False, "draft": False}
 
 
 @dataclass(frozen=True)
@@ -74,8 +69,9 @@ def scripted(
 
     Args:
         replies: Each is a str; a value such as a dataclass or a dict; a `call`; an exception to raise;
-            a `reply` of several parts; a `Reply`; or a function that makes one of those from the
-            `ScriptedRequest`. A function in place of the list answers every request.
+            a `reply` of several parts; a `Reply`, which is cut short again if it was; or a function
+            that makes one of those from the `ScriptedRequest`. A function in place of the list answers
+            every request.
         **settings: Those of `LLM`, such as `template` or `defaults`. `n_ctx` is 1,048,576.
 
     Example:
@@ -111,9 +107,9 @@ class _Script:
     ) -> Request:
         vocab, tools = renderer.model.vocab, list(tools_of(options.presentation.tools))
         prompt = _spelled(request.prompt, vocab)
-        given = {
-            k: value for k, value in options.keywords.items() if (k, value) != ("adapters", {})
-        }
+        given = dict(options.keywords)
+        if not options.adapters:  # an LLM always sets its own, if only to none
+            given.pop("adapters", None)
         try:
             line = self._next(ScriptedRequest(messages or [], prompt, tools, given))
             if line.error and line == Line(error=line.error):
@@ -124,8 +120,11 @@ class _Script:
             words = wording.of_completion(line, options, renderer)
         else:
             words = wording.of_chat(line, messages, options, renderer)
+        limits, length = request.limits, len(words.thought) + len(words.rest)
+        if line.is_cut and (limits.max_tokens is None or length < limits.max_tokens):
+            limits = replace(limits, max_tokens=length)
         recital = Recital(words, line.error, request.constraint or Constraint(), vocab)
-        return replace(request, constraint=recital, picker=Picker([Greedy()], 0))
+        return replace(request, limits=limits, constraint=recital, picker=Picker([Greedy()], 0))
 
     def _next(self, request: ScriptedRequest) -> Line:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pyllama.chat.messages import Message
@@ -58,7 +58,7 @@ def of_chat(line: Line, messages: list[Message], options: Options, renderer: Ren
 def _text(line: Line, schema: object) -> str:
     """A schema's grammar has no blanks, has its keys in one order, and escapes DEL."""
     value = line.answer
-    if schema is None or isinstance(value, Raw):
+    if schema is None or isinstance(value, Raw) or line.is_cut:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     from pyllama.chat.schemas.schema import schema_of  # slow to import
 
@@ -67,16 +67,20 @@ def _text(line: Line, schema: object) -> str:
         if not value and (line.calls or line.error):
             return ""
         try:
-            data = json.loads(value)
-        except ValueError:
-            if value.lstrip().startswith(("{", "[")):  # the start of one, as before an error
-                return value
-        else:
-            is_text = all(form.get("type") == "string" for form in _forms(document, document))
-            value = value if is_text and not isinstance(data, str) else data
+            value = _meant(value, schema_of("schema", document).load)
+        except ValueError:  # the start of a value, as before an error, or else a mistake
+            return str(value)
     ordered = _ordered(value, document, document)
     text = json.dumps(ordered, ensure_ascii=False, separators=(",", ":"))
     return text.replace("\x7f", r"\u007f")
+
+
+def _meant(text: str, load: Callable[[str], object]) -> object:
+    """A str is the value's JSON, unless it fits the schema only as the value itself."""
+    for spelling in (text, json.dumps(text)):
+        with contextlib.suppress(ValueError):
+            return load(spelling)
+    return json.loads(text)
 
 
 def _as_message(call: Call, index: int, tools: Mapping[str, Tool]) -> dict[str, Any]:

@@ -103,6 +103,10 @@ def test_reasoning_keeps_to_its_budget(say, thinking, kept):
         ),
         ("12", str, "12"),
         ("12", int, 12),
+        ("12", str | None, "12"),
+        ("12", str | int, 12),
+        ("1", {"enum": ["1", "2"]}, "1"),
+        ("[urgent] Call me", str, "[urgent] Call me"),
         ("", str, ""),
         ("b", Literal["a", "b"], "b"),
         (False, bool, False),
@@ -157,6 +161,28 @@ def test_several_parts_and_their_replay(say):
         )
         assert [made.arguments for made in answer.tool_calls] == [ARGUMENTS] * 2
     assert say(raw, tools=[weather]).result().tool_calls[0].arguments == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize("text", ['{"kind":"c', '{"kind":"cat","name":"É","age":1}', ""])
+def test_a_reply_that_was_cut_short_is_cut_again(say, text):
+    answer = say(pl.Reply(text, "length", reasoning="Hm."), schema=Cat).result()
+    assert (answer.text, answer.reasoning, answer.finish_reason) == (text, "Hm.", "length")
+    assert "cut short" in answer.error
+    assert say(pl.Reply("abc", "length"), max_tokens=2).result().text == "ab"
+
+
+def test_many_requests_take_their_replies_in_order():
+    async def through_amap(items):
+        return [each async for each in llm.amap(items, return_exceptions=True)]
+
+    script = [*map(str, range(40)), ValueError("early"), reply("a", ValueError("late")), "b"]
+    expected = [*script[:40], "early", "late", "b"]
+    with scripted(script * 2 + list("xyz") * 2) as llm:
+        assert list(map(str, llm.map(["Hi"] * 43, return_exceptions=True))) == expected
+        assert list(map(str, asyncio.run(through_amap(["Hi"] * 43)))) == expected
+        assert list(map(str, llm.chat("Hi", n=3))) == list("xyz")
+        assert list(map(str, asyncio.run(llm.achat("Hi", n=3, seed=5)))) == list("xyz")
+    assert [request.options["seed"] for request in llm.requests[-3:]] == [5, 6, 7]
 
 
 def test_errors_come_where_they_are_scripted():
