@@ -202,7 +202,15 @@ def test_it_will_not_resume_the_output_of_another_job(batch):
 
 
 @pytest.mark.parametrize(
-    "text", [b"my notes", b"\n", b'{"index": 0, "mine": 1}\n', b'{"index": 0, \n', bytes(99) + b"x"]
+    "text",
+    [
+        b"my notes",
+        b"\n",
+        b'{"index": 0, "mine": 1}\n',
+        b'{"index": 0, \n',
+        bytes(99) + b"x",
+        b'{"index": 0, "error": "", "digest": "\\ud800-0"}\n',
+    ],
 )
 def test_it_will_not_touch_a_file_that_is_no_output(batch, text):
     OUT.write_bytes(text)

@@ -4,6 +4,7 @@ Each result carries a digest of its row and of the settings, so the file resumes
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
@@ -19,6 +20,7 @@ from pyllama.errors import InvalidArgumentError
 _RESULT = ("text", "finish_reason", "value", "reasoning", "tool_calls", "logprobs", "usage")
 _RESERVED = ("index", *_RESULT, "error", "digest")
 _DIGEST_SIZE = 12
+_STAMP = re.compile("[0-9a-f]+-[0-9a-f]+")
 _MAX_RESULT_BYTES = 16 * MAX_CHARACTERS
 
 
@@ -120,7 +122,7 @@ class ResultsFile:
         except (ValueError, RecursionError):
             raise self._foreign() from None
         # A field after the digest is someone's own, and writing the line anew would lose it.
-        is_stamped = next(reversed(record)) == "digest" and isinstance(record["digest"], str)
+        is_stamped = next(reversed(record)) == "digest" and _STAMP.fullmatch(str(record["digest"]))
         if not (is_stamped and ("error" in record or _is_answer(record))):
             raise self._foreign()
         return record
