@@ -16,6 +16,7 @@ from pyllama.errors import InvalidArgumentError
 
 MAX_SECONDS = 3600
 MAX_SAMPLES = 400_000_000
+_LEAST_SECONDS = 0.2
 
 
 class Audio(Media):
@@ -74,9 +75,12 @@ class Audio(Media):
 
 
 def resampled(audio: Audio, rate: int) -> Floats:
+    """Silence fills out a click. The engine refuses what is too short for a token, or aborts."""
     import soxr
 
-    return audio.samples if rate == audio.rate else soxr.resample(audio.samples, audio.rate, rate)
+    own = audio.samples if rate == audio.rate else soxr.resample(audio.samples, audio.rate, rate)
+    lacking = int(_LEAST_SECONDS * rate) - len(own)
+    return np.pad(own, (0, lacking)) if lacking > 0 else own
 
 
 def to_wav(audio: Audio) -> bytes:
