@@ -171,6 +171,8 @@ class PromptCache:
             self._sequences.branch(source.seq, slot.seq, length)
         except (EngineError, ContextFullError, UnsupportedError):
             self._sequences.erase(slot.seq)  # the engine had no room to rewind
+        if slot.checkpoints and self._sequences.end(slot.seq) != len(slot.held):
+            self._sequences.erase(slot.seq)  # one from the disk was not where it claimed to be
         slot.last_used = next(self._clock)
 
     def _empty(self, slot: Slot) -> None:
