@@ -43,8 +43,9 @@ def json_spelling() -> Any:
 
 
 def schema_grammar(schema: str) -> str:
+    json.loads(schema, object_hook=_require_exact_constants)
     return LLMatcher.grammar_from_json_schema(
-        json.loads(schema, object_hook=_require_exact_constants),
+        schema,  # as text, since it takes no Python int of over 64 bits
         defaults=json_spelling(),
         overrides={"lenient": False, "coerce_one_of": False},  # either would let invalid text by
     )
