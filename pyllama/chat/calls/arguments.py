@@ -56,6 +56,8 @@ class Arguments(NamedTuple):
 def arguments_of(text: str) -> Arguments:
     given = json.loads(text)
     unenforced = "it has uniqueItems, or a bound beyond 2**53" if needs_watching(given) else ""
+    if "object" not in given.get("type", "object"):
+        unenforced = "its parameters are not of type object"
     if _can_close(given):
         given = rewritten(given, _closed)
         if not given.keys() & {*_COMBINING, "patternProperties", "minProperties", "required"}:

@@ -91,14 +91,21 @@ class CallGrammar:
     def _of(self, index: int, place: Place) -> Pieces:
         if not place.tool and len(names := self._tree.names(index)) == 1:
             if names != {""}:
-                place = place._replace(tool=names.pop())
+                place = self._in_tool(index, place, names.pop())
             elif self._names_its_tools:
                 raise _Impossible
             elif self._tree[index][:2] == ("tag", "tool") or self._tree[index].kind == "sequence":
-                return one_of([self._of(index, place._replace(tool=name)) for name in self._tools])
+                places = (self._in_tool(index, place, name) for name in self._tools)
+                return one_of([self._of(index, each) for each in places])
         if (index, place) not in self._made:
             self._made[index, place] = self._make(index, place)
         return self._made[index, place]
+
+    def _in_tool(self, index: int, place: Place, name: str) -> Place:
+        """A parser may have no room for arguments, if a schema lists none."""
+        if not (self._tree.tagged(index, _ARGUMENT) or self._tree.tagged(index, "tool-args")):
+            self._tools[name].require_plain(self._tools[name].arguments.root)
+        return place._replace(tool=name)
 
     def _make(self, index: int, place: Place) -> Pieces:
         tree = self._tree
@@ -168,8 +175,6 @@ class CallGrammar:
     def _tag(self, index: int, place: Place) -> Pieces:
         tree = self._tree
         _, tag, children, *_ = tree[index]
-        if tag == "tool" and not (tree.tagged(index, _ARGUMENT) or tree.tagged(index, "tool-args")):
-            self._tools[place.tool].require_plain(self._tools[place.tool].arguments.root)
         if tag == NAME:
             return [plain(place.tool, like=SAMPLE_TOOL)]
         if tag == ARGUMENT_NAME:
@@ -243,12 +248,10 @@ class CallGrammar:
         if tree.tagged(index, "gemma4-dict"):
             return tool.gemma(tool.arguments.root)
         if not tree.tagged(index, _ARGUMENT):
-            is_json = any(tree[each][:2] == ("text", "{") for each in tree.below(index))
-            return (
-                self._value(index, place)
-                if is_json
-                else self._sequence(tree[index].children, place)
-            )
+            if any(tree[each][:2] == ("text", "{") for each in tree.below(index)):
+                return self._value(index, place)
+            tool.require_plain(tool.arguments.resolved(tool.arguments.root))
+            return self._sequence(tree[index].children, place)
         required = tool.arguments.resolved(tool.arguments.root).get("required", [])
         for repeat in (
             each for each in tree.below(index, stop="repeat") if tree[each].kind == "repeat"
