@@ -2,11 +2,12 @@
 
 import asyncio
 import base64
+import itertools
 import json
 import re
 import threading
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from mcp import Client, ClientSession, types
@@ -47,8 +48,7 @@ async def tools(
     timeout, prefix = checks.Number(0, 10**6)("timeout", timeout), checks.text("prefix", prefix)
     found: dict[str, Tool] = {}
     for tool in await _in_time(_listed(session), timeout):
-        name = _NOT_IN_NAMES.sub("_", prefix + tool.name)[:120]
-        name += f"_{len(found)}" * (name in found)
+        name = _name_beside(found, prefix + tool.name)
         try:
             schema = schema_of(f"the schema of {tool.name}", tool.input_schema)
         except InvalidArgumentError as error:
@@ -57,6 +57,13 @@ async def tools(
         about = tool.description or tool.title or ""
         found[name] = Tool(name, about, schema, _caller(session, tool.name, timeout))
     return list(found.values())
+
+
+def _name_beside(taken: Collection[str], given: str) -> str:
+    """One that a template can show, and that is no other tool's."""
+    name = _NOT_IN_NAMES.sub("_", given)[:120] or "_"
+    numbered = (f"{name}_{number}" for number in itertools.count(len(taken)))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
 async def _listed(session: ClientSession | Client) -> list[types.Tool]:
