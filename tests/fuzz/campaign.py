@@ -1,4 +1,4 @@
-"""Opens numbered mutants of one kind of file: `python -m fuzz.campaign KIND FIRST STOP`, in tests/.
+"""Opens numbered mutants of one kind of input: `python -m fuzz.campaign KIND FIRST STOP`, in tests/.
 
 A forked worker takes them in turn, under caps on memory and time. If it dies, another takes over.
 Each mutant depends on its number alone, so a fault can be repeated by itself.
@@ -6,8 +6,10 @@ Each mutant depends on its number alone, so a fault can be repeated by itself.
 
 import json
 import os
+import pkgutil
 import reprlib
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,12 +18,34 @@ import warnings
 from pathlib import Path
 from random import Random
 
-from fuzz.targets import TARGETS
-
 import pyllama as pl
 
 MEMORY = 3 * 2**30
 SECONDS = 100  # over a trial's own limit
+# Each is imported only when it is asked for. The quick run of each takes so many mutants.
+TARGETS = {
+    "model": ("targets:ModelFiles", 12),
+    "state": ("targets:StateFiles", 12),
+    "conversation": ("targets:ConversationFiles", 12),
+    "lora": ("targets:LoraFiles", 12),
+    "control-vector": ("targets:ControlVectorFiles", 12),
+    "projector": ("targets:ProjectorFiles", 12),
+    "cache-entry": ("kept_files:CacheEntries", 40),
+    "conversation-options": ("kept_files:ConversationOptions", 60),
+    "peft": ("kept_files:PeftFolders", 60),
+    "split-lora": ("kept_files:SplitLoras", 40),
+    "sound": ("media_files:Sounds", 60),
+    "image": ("media_files:Images", 150),
+    "video": ("media_files:Videos", 40),
+    "chat-request": ("request_bodies:ChatRequests", 60),
+    "messages-request": ("request_bodies:MessagesRequests", 60),
+    "responses-request": ("request_bodies:ResponsesRequests", 60),
+    "speech-request": ("request_bodies:SpeechRequests", 25),
+    "schema": ("tool_calls:Schemas", 25),
+    "reply": ("tool_calls:Replies", 15),
+    "mcp-configuration": ("mcp_messages:Configurations", 300),
+    "mcp-answer": ("mcp_messages:Answers", 40),
+}
 _DIED = "the process died or hung"
 
 
@@ -53,13 +77,14 @@ def _work(kind, numbers, folder, pipe):
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         warnings.simplefilter("ignore")
-        target = TARGETS[kind]()
+        tempfile.tempdir = str(folder)  # since it leaves by os._exit
+        target = pkgutil.resolve_name(f"fuzz.{TARGETS[kind][0]}")()
         for number in numbers:
             signal.alarm(SECONDS)
             random, path = Random(f"{kind} {number}"), folder / f"{number}.gguf"
             print(json.dumps(" ".join(map(_short, target.write(random, path)))), file=pipe)
             print(_outcome(target, random, path), file=pipe)
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
     except BaseException:
         traceback.print_exc()
     finally:

@@ -200,8 +200,8 @@ def damaged_bytes(random, data, within, notes):
     return data[:start] + new + data[stop:]
 
 
-def write_stored(random, path, data):
-    """A state or a conversation. Most get a valid checksum again, as a faulty writer's would."""
+def write_stored(random, path, data, favoured=()):
+    """Any stored file. Most get a valid checksum again, as a faulty writer's would."""
     notes = []
     if random.random() < 0.1:
         path.write_bytes(damaged_bytes(random, data, random.choice([60, len(data)]), notes))
@@ -210,7 +210,7 @@ def write_stored(random, path, data):
     header, sections = json.loads(data[48:offset]), {}
     for name, size in header["sections"]:
         sections[name], offset = data[offset : offset + size], offset + size
-    names = [*sections, "blob", "blob"] + ["messages"] * 3 * ("messages" in sections)
+    names = [*sections, *favoured, "blob", "blob"] + ["messages"] * 3 * ("messages" in sections)
     for name in dict.fromkeys(random.choices(names, k=random.choice([1, 1, 1, 2]))):
         notes.append(name)
         sections[name] = _damaged_section(random, name, sections[name], notes)
@@ -226,7 +226,7 @@ def write_stored(random, path, data):
 def _damaged_section(random, name, data, notes):
     if name == "messages" and random.random() < 0.9:
         return json.dumps(damaged_json(random, json.loads(data), notes)).encode()
-    if name != "blob":
+    if name != "blob" and not name.isdigit():  # a checkpoint is named by its position
         return damaged_bytes(random, data, len(data), notes)
     # Its counts, positions and types are small integers, which lie among many floats.
     words = np.frombuffer(data[: len(data) // 4 * 4], "<u4")
@@ -251,3 +251,60 @@ def damaged_json(random, value, notes):
         ("json", new := random.choice(random.choice([INTEGERS, FLOATS, TEXTS, others, others])))
     )
     return new
+
+
+_ODD_JSON = [
+    None,
+    True,
+    False,
+    [],
+    {},
+    [[]],
+    [None],
+    [{}],
+    {"": {}},
+    10**30,
+    10**400,
+    -(2**63),
+    2**53 + 1,
+]
+_ODD_TEXTS = [*TEXTS, "\ud800", "a\udc80", "\n", "#", "/", "(", "[", "\\", '"', "'", "²", "{}", "0"]
+
+
+def grafted(random, document, notes, donors=()):
+    """A copy of JSON with a few changes. Most reuse its own parts and the donors', and so pass far."""
+    root = [json.loads(json.dumps(document))]
+    parts = [(key, parent[key]) for parent, key in _places([document, *donors])]
+    for _ in range(random.choice([1, 1, 2, 3])):
+        parent, key = random.choice(list(_places(root))[1:] or [(root, 0)])
+        new_key, part = random.choice(parts)
+        odd = random.choice(random.choice([INTEGERS, FLOATS, _ODD_TEXTS, _ODD_JSON, _ODD_JSON]))
+        alike = [value for name, value in parts if name == key] or [part]
+        if isinstance(text := parent[key], str) and random.random() < 0.5:
+            at = random.randint(0, len(text))
+            odd = text[:at] + random.choice(_ODD_TEXTS) + text[at + random.choice([0, 1, 9999]) :]
+        change = random.choice(
+            ["odd"] * 4 + ["alike"] * 3 + ["add"] * 3 + ["other", "remove", "key"]
+        )
+        value = {"odd": odd, "alike": random.choice(alike)}.get(change, part)
+        if change == "key":
+            new_key, value = random.choice(_ODD_TEXTS), parent[key]
+        value = json.loads(json.dumps(value))
+        if change == "remove" and parent is not root:
+            del parent[key]
+        elif change not in ("add", "key"):
+            parent[key] = value
+        elif isinstance(parent, dict):
+            parent[key := str(new_key)] = value
+        else:
+            parent.insert(key, json.loads(json.dumps(random.choice(parent))))
+        notes.append((change, key, value))
+    return root[0]
+
+
+def _places(value):
+    """Each container in it, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from _places(value[key])

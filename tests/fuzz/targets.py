@@ -242,13 +242,3 @@ class ProjectorFiles:
         llm = pl.LLM(sound_model("llama"), projector=path, n_ctx=256, threads=1)
         with llm, suppress(pl.Error):
             llm.chat(["the", sound if self.kind == "audio" else image], max_tokens=1)
-
-
-TARGETS = {
-    "model": ModelFiles,
-    "state": StateFiles,
-    "conversation": ConversationFiles,
-    "lora": LoraFiles,
-    "control-vector": ControlVectorFiles,
-    "projector": ProjectorFiles,
-}

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from fuzz.targets import TARGETS
+from fuzz.campaign import TARGETS
 from support import run_python
 
 HOUR = 3600
@@ -23,9 +23,10 @@ def test_random_use_agrees_with_a_plain_model_and_fresh_contexts(kind, calls):
     assert min(counts["rows compared"], counts["edits"]) > calls / 1000
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(2000, marks=FULL)])
+@pytest.mark.parametrize("count", ["quick", pytest.param(2000, marks=FULL)])
 @pytest.mark.parametrize("target", TARGETS)
-def test_a_damaged_file_loads_or_raises(target, count):
+def test_damaged_input_loads_or_raises(target, count):
+    count = TARGETS[target][1] if count == "quick" else count
     outcomes = Counter(run_module("campaign", target, 0, count).splitlines())
     assert outcomes.keys() == {"loaded", "refused"}
     assert outcomes.total() == count
