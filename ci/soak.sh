@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Thirty minutes of mixed traffic on a real model and, beside it, on a tiny hybrid one. It needs the
-# environment that `python build.py test` makes. Arguments go to tests/soak/soak.py.
+# Thirty minutes of mixed traffic on a real model and, beside it, on a tiny hybrid one: direct, through
+# a pool, and through a server on loopback. It needs the environment that `python build.py test` makes.
+# Arguments go to tests/soak/soak.py.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)

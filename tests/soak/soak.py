@@ -1,4 +1,4 @@
-"""Keeps one LLM busy, and fails if anything dies, hangs, answers wrongly or grows.
+"""Keeps an LLM, a pool and a server busy, and fails if anything dies, hangs, errs or grows.
 
 Traffic comes in rounds. Between them the process is at rest, and is measured.
 """
@@ -10,18 +10,29 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import NamedTuple
 
 import psutil
 from held_memory import fix_thresholds, held_privately
-from traffic import ASYNC_ACTS, SYNC_ACTS, Caller
-
-import pyllama as pl
+from premises import Premises
+from protocols import PROTOCOLS
+from traffic import ASYNC_ACTS, SYNC_ACTS
+from visits import VISITS, Visitor
 
 THREADS, TASKS = 4, 3  # more than the LLM has slots, so that some queue
 ROUND_SECONDS = 15
 HANG_SECONDS = 600
 MAX_GROWTH = 0.01
+REQUIRED = [
+    *("replies", "known answers", "cancelled", "refused", "files", "scores", "tool runs"),
+    *("from RAM", "from disk", "outranked", "reloads", "stored responses", "stopped by hanging up"),
+    *(
+        f"{protocol.name} {manner}"
+        for protocol in PROTOCOLS
+        for manner in ("whole", "streamed", "hung up on", "lost its client")
+    ),
+]
 
 
 class Sample(NamedTuple):
@@ -50,11 +61,13 @@ def measure(start):
     )
 
 
-def at_rest(start, threads):
+def at_rest(premises, start, threads):
     """Threads that have finished their work take a moment to go."""
-    patience = time.monotonic() + 30
+    premises.settle()
+    patience = time.monotonic() + 60
     while psutil.Process().num_threads() > threads and time.monotonic() < patience:
         time.sleep(0.01)
+    assert premises.disk_is_within_bounds()
     return measure(start)
 
 
@@ -75,6 +88,10 @@ def faults(samples, warm_up):
     return found
 
 
+def omissions(counts):
+    return [f"none was counted of {name!r}" for name in REQUIRED if not counts[name]]
+
+
 def acts(caller, table, deadline):
     """At random until the deadline. Without one, each once."""
     if deadline is None:
@@ -85,7 +102,7 @@ def acts(caller, table, deadline):
 
 def run_round(threads, tasks, deadline):
     def in_thread(caller):
-        for act in acts(caller, SYNC_ACTS, deadline):
+        for act in acts(caller, SYNC_ACTS | VISITS, deadline):
             act(caller)
 
     async def in_task(caller):
@@ -103,22 +120,21 @@ def run_round(threads, tasks, deadline):
 
 def known_answer(llm):
     """It repeats exactly, but only once the traffic has left nothing behind."""
-    reply = llm.complete("Once upon a time", max_tokens=4, temperature=0, cache=False)
-    assert llm.status().requests == [], llm.status()
-    return reply.tokens
+    return llm.complete("Once upon a time", max_tokens=4, temperature=0, cache=False).tokens
 
 
-def soak(llm, seconds, seed):
+def soak(premises, seconds, seed):
     """Yields a sample and the counts so far after each round."""
-    callers = [Caller(llm, f"{seed} {index}") for index in range(THREADS + TASKS)]
-    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
-    answer, idle_threads = known_answer(llm), psutil.Process().num_threads()
+    callers = [Visitor(premises, f"{seed} {index}") for index in range(THREADS + TASKS)]
+    answer, idle_threads = known_answer(premises.llm), psutil.Process().num_threads()
     run_round(callers[:1], callers[-1:], None)
     start = time.monotonic()
     end = start + seconds
     while True:
-        assert known_answer(llm) == answer
-        yield at_rest(start, idle_threads), sum((caller.counts for caller in callers), Counter())
+        premises.settle()
+        assert known_answer(premises.llm) == answer
+        counts = sum((caller.counts for caller in callers), premises.counts())
+        yield at_rest(premises, start, idle_threads), counts
         if time.monotonic() >= end:
             return
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
@@ -135,22 +151,25 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faulthandler.enable()
+    faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
     fix_thresholds()
 
-    samples = []
-    # The pool is too small for four long requests, so some are set aside and read again.
-    with pl.LLM(arguments.source, n_ctx=512, cache_tokens=768, threads=1) as llm:
-        for sample, counts in soak(llm, arguments.seconds, arguments.seed):
+    samples, early = [], Counter()
+    with closing(Premises(arguments.source)) as premises:
+        for sample, counts in soak(premises, arguments.seconds, arguments.seed):
             samples.append(sample)
+            # The first round does each thing once, which proves little about a long run.
+            if len(samples) == 1 and arguments.seconds > arguments.warm_up:
+                early = counts
             print(
                 f"{sample.seconds:5.0f} s  {sample.memory / 2**20:7.2f} MiB"
                 f" (+{sample.slack / 2**20:5.2f} freed)  {sample.threads} threads"
-                f"  {sample.descriptors} descriptors ",
-                ", ".join(f"{count} {name}" for name, count in sorted(counts.items())),
+                f"  {sample.descriptors} descriptors  {counts['replies']} replies",
                 flush=True,
             )
+    print(", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
     print(f"Memory grew by {memory_growth(samples, arguments.warm_up):.2%} after the warm-up.")
-    sys.exit("; ".join(faults(samples, arguments.warm_up)) or 0)
+    sys.exit("; ".join(faults(samples, arguments.warm_up) + omissions(counts - early)) or 0)
 
 
 if __name__ == "__main__":

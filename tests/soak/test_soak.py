@@ -1,8 +1,9 @@
 import gc
+from collections import Counter
 
 import pytest
 import soak
-from soak import Sample, faults
+from soak import REQUIRED, Sample, faults, omissions
 from support import TESTS, run_python
 from tiny_models import KINDS, tiny_model
 from traffic import Caller
@@ -12,7 +13,7 @@ def test_a_moment_of_the_soak():
     script = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     script = f"import sys; sys.path.append({str(TESTS / 'soak')!r}); {script}"
     output = run_python(script, soak.__file__, tiny_model(KINDS["hybrid"]), "--seconds", 1)
-    for kind in ("replies", "cancelled", "refused", "files", "scores", "tool runs"):
+    for kind in REQUIRED:
         assert kind in output
 
 
@@ -42,3 +43,8 @@ def test_requests_leave_nothing_for_the_cycle_collector(llm):
 )
 def test_growth_fails_the_soak(last, found):
     assert faults([Sample(10, 500, 4, 3), Sample(290, 1000, 4, 3), last], warm_up=300) == found
+
+
+def test_what_never_happened_fails_the_soak():
+    assert omissions(Counter(REQUIRED)) == []
+    assert omissions(Counter(REQUIRED) - Counter(["reloads"])) == ["none was counted of 'reloads'"]

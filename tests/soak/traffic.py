@@ -15,6 +15,7 @@ TOOL_TEMPLATE = (
     Path(__file__).parents[2] / "vendor/llama.cpp/upstream/models/templates/Qwen-Qwen3-0.6B.jinja"
 )
 WORDS = "the cat sat on a red mat and saw one old dog run to żółw 🦙 語 <|im_end|>".split()  # noqa: SIM905
+PRIORITIES = (-1, 0, 0, 0, 1, 2)
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Caller:
             "temperature": self.random.choice([0, 0.8]),
             "logprobs": self.random.choice([None, None, 3]),
             "cache": self.random.random() < 0.9,
+            "priority": self.random.choice(PRIORITIES),
         }
 
     def served(self, reply):
