@@ -3,6 +3,7 @@ from . import backends as backends
 from . import capi as capi
 from . import compat as compat
 from . import samplers as samplers
+from . import sources as sources
 from . import testing as testing
 from .chat.parsing import ToolCallDelta as ToolCallDelta
 from .chat.prompt import Prompt as Prompt

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from time import sleep
 
+from pyllama._base import waiting
 from pyllama.core.context.executor import Executor
 from pyllama.errors import Error, InvalidArgumentError, QueueFullError
 from pyllama.runtime.channel import Changes, Channel
@@ -100,7 +101,7 @@ class Runtime(Worker):
                 self.scheduler.clear_cache()
 
         self._refuse_a_sampler()
-        self.call(between_steps).result()
+        waiting.result(self.call(between_steps))
         if self._disk:
             self._disk.clear()
 

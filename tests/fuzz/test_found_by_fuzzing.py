@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 from chat.formats import QWEN, open_llm
-from chat.test_call_grammars import NOTATIONS, one_call, taking
+from chat.test_call_grammars import NOTATIONS, VALUES, one_call, taking
 from support import EXACT, TOLERANCE, error_from_fresh, random_tokens, run_python
 from tiny_models import KINDS, tiny_model
 from tiny_projectors import tiny_projector
@@ -30,6 +30,32 @@ def test_a_schema_may_hold_a_number_of_over_64_bits(llm):
     assert one_call(open_llm(QWEN), taking(schema))["x"] in (1, 2, 3)
     with pytest.raises(pl.InvalidArgumentError, match="cannot be enforced"):
         llm.complete("Pick:", schema={"type": "string", "minLength": 10**30})
+
+
+def test_the_least_number_of_64_bits_kills_nothing():
+    script = """
+        import sys, pytest, pyllama as pl
+        llm, least = pl.LLM(sys.argv[1], n_ctx=64, threads=1, trial=False), -(2**63)
+        bounded = {"type": "integer", "minimum": least, "maximum": 0}
+        for schema in [{"const": [least]}, {"enum": [{"a": least}]}, {"$ref": "#/a", "a": bounded}]:
+            with pytest.raises(pl.InvalidArgumentError, match="cannot be enforced"):
+                llm.complete("Pick:", schema=schema, max_tokens=1)
+        assert llm.complete("Pick:", schema=bounded, seed=0).value <= 0
+    """
+    run_python(script, tiny_model("llama"))
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "value"),
+    [
+        ("google-gemma-4-31B-it", {"items": False}, []),
+        ("google-gemma-4-31B-it", {"additionalProperties": False}, {}),
+        ("Qwen3.5-4B", VALUES["a string or a number"] | {"minimum": 64}, "a"),
+    ],
+)
+def test_a_value_is_held_to_what_its_parser_will_read(name, schema, value):
+    for seed in range(3):
+        assert one_call(open_llm(name), taking(schema), seed, strict=True) == {"x": value}
 
 
 @pytest.mark.parametrize("name", NOTATIONS)

@@ -123,11 +123,18 @@ def known_answer(llm):
     return llm.complete("Once upon a time", max_tokens=4, temperature=0, cache=False).tokens
 
 
+def grow_the_interned_table():
+    """pathlib interns each file's name. At some point that doubles Python's table, once and for all."""
+    for number in range(2**18):
+        sys.intern(f"passing {number}")
+
+
 def soak(premises, seconds, seed):
     """Yields a sample and the counts so far after each round."""
     callers = [Visitor(premises, f"{seed} {index}") for index in range(THREADS + TASKS)]
     answer, idle_threads = known_answer(premises.llm), psutil.Process().num_threads()
     run_round(callers[:1], callers[-1:], None)
+    grow_the_interned_table()
     start = time.monotonic()
     end = start + seconds
     while True:

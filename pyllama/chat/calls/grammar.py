@@ -197,7 +197,8 @@ class CallGrammar:
         """Some parsers read as a string all that might be one. Other values are told apart later."""
         tool, schema = self._tools[place.tool], json.loads(place.value)
         others = tool.other_types(schema)
-        string = tool.bare(schema, delimiter, unlike=others)
+        mistakable = {*others, *(tool.stated_types(schema) if place.has_choice else ())}
+        string = tool.bare(schema, delimiter, unlike=sorted(mistakable))
         if place.has_choice or not others:
             return _possibly(string)
         if not place.argument:

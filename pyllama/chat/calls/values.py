@@ -125,6 +125,13 @@ class Values:
         kinds = (kind for kind in NOT_STRINGS if kind != "integer")
         return [kind for kind in kinds if self.json(schema, [kind])]
 
+    def stated_types(self, schema: Any) -> set[str]:
+        """Whether or not any value of them fits."""
+        node = self.arguments.resolved(schema)
+        return (
+            {"number" if t == "integer" else t for t in _types(node)} if "type" in node else set()
+        )
+
     def bare(self, schema: Any, delimiter: str, unlike: Iterable[str] = ()) -> Pieces | None:
         """One that is `unlike` values of those types, which a parser would take it for."""
         node = self.arguments.resolved(schema)
@@ -156,7 +163,7 @@ class Values:
     def _gemma(self, node: Node) -> Pieces:
         if alternatives := node.pop("anyOf", None) or node.pop("oneOf", None):
             return one_of([self.gemma({"allOf": [node, each]}) for each in alternatives])
-        types, quote = _types(node), Markup(_GEMMA_QUOTE)
+        types, quote = _types(_implied_type(node) | node), Markup(_GEMMA_QUOTE)
         string = self.bare(node, _GEMMA_QUOTE) if "string" in types else None
         scalars = [kind for kind in NOT_STRINGS[2:] if kind in types]
         own = {key: value for key, value in node.items() if key != "also"}
@@ -236,6 +243,15 @@ def _types(node: Node) -> set[str]:
         named = {stated} if isinstance(stated, str) else set(stated)
         types &= named | ({"integer"} if "number" in named else set())
     return types
+
+
+def _implied_type(node: Node) -> Node:
+    """Upstream's parser takes the keywords of objects and arrays to rule out the other types."""
+    if node.keys() & {"enum", "const"} or any("type" in each for each in node.get("also", ())):
+        return {}
+    if "properties" in node or node.get("additionalProperties", True) is not True:
+        return {"type": "object"}
+    return {"type": "array"} if node.keys() & {"items", "prefixItems"} else {}
 
 
 def _either(terminals: Iterable[str | None]) -> str | None:

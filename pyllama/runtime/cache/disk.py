@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
+from pyllama._base import waiting
 from pyllama.runtime.cache.entry import Entry, Key
 from pyllama.runtime.cache.folder import LEAST_TOKENS, Folder
 from pyllama.runtime.worker import Worker
@@ -47,7 +48,7 @@ class Disk:
 
     def clear(self) -> None:
         """It waits, so it is not for the worker."""
-        self._writer.call(self.folder.clear).result()
+        waiting.result(self._writer.call(self.folder.clear))
 
     def close(self) -> None:
         self.flush()

@@ -52,10 +52,17 @@ def schema_grammar(schema: str) -> str:
 
 
 def _require_exact_constants(item: dict[str, Any]) -> dict[str, Any]:
-    """llguidance holds numbers as doubles, and would have the model write a neighbour."""
-    listed = item.get("enum")
-    for value in (item.get("const"), *(listed if isinstance(listed, list) else ())):
-        if isinstance(value, int) and abs(value) > 2**53:
+    """llguidance holds numbers as doubles, and would have the model write a neighbour.
+
+    At -2**63, as a bound too, it overflows its stack.
+    """
+    bounds = [value for key, value in item.items() if key.endswith(("inimum", "aximum"))]
+    values = [item.get("const"), item.get("enum")]
+    values += [int(each) for each in bounds if isinstance(each, int | float) and each <= -(2**63)]
+    for value in values:
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and abs(value) > 2**53:
             raise InvalidArgumentError(f"the schema cannot be enforced: {value} is beyond 2**53")
     return item
 
