@@ -6,6 +6,7 @@ Traffic comes in rounds. Between them the process is at rest, and is measured.
 import argparse
 import asyncio
 import faulthandler
+import gc
 import sys
 import time
 from collections import Counter
@@ -23,7 +24,7 @@ from visits import VISITS, Visitor
 THREADS, TASKS = 4, 3  # more than the LLM has slots, so that some queue
 ROUND_SECONDS = 15
 HANG_SECONDS = 600
-MAX_GROWTH = 0.01
+MAX_GROWTH, LASTING_ROUNDS = 0.01, 3
 REQUIRED = [
     *("replies", "known answers", "cancelled", "refused", "files", "scores", "tool runs"),
     *("from RAM", "from disk", "outranked", "reloads", "stored responses", "stopped by hanging up"),
@@ -68,13 +69,20 @@ def at_rest(premises, start, threads):
     while psutil.Process().num_threads() > threads and time.monotonic() < patience:
         time.sleep(0.01)
     assert premises.disk_is_within_bounds()
+    gc.collect()  # asyncio leaves cycles, which a full collection reaches only now and then
     return measure(start)
 
 
 def memory_growth(samples, warm_up):
-    """Of the highest reading, from the end of the warm-up to the end."""
+    """From the highest reading of the warm-up to the highest that lasted.
+
+    An arena may keep a freed megabyte for one round, and a leak never goes back.
+    """
     early = [sample for sample in samples if sample.seconds <= warm_up] or samples[:1]
-    return max(sample.memory for sample in samples) / max(sample.memory for sample in early) - 1
+    sizes = [sample.memory for sample in samples]
+    starts = range(max(len(sizes) - LASTING_ROUNDS, 0) + 1)
+    lasting = max(min(sizes[start : start + LASTING_ROUNDS]) for start in starts)
+    return max(lasting / max(sample.memory for sample in early) - 1, 0)
 
 
 def faults(samples, warm_up):
