@@ -57,7 +57,7 @@ install(FILES ${PYLLAMA_PLUGINS} DESTINATION pyllama/capi/lib)
 # All that `pyllama backend install` compiles from.
 set(kit pyllama/capi/kit)
 install(FILES plugin/CMakeLists.txt DESTINATION ${kit}/plugin)
-install(FILES cmake/isolation.cmake cmake/exports.map DESTINATION ${kit}/cmake)
+install(FILES cmake/isolation.cmake cmake/exports.map cmake/exports.txt DESTINATION ${kit}/cmake)
 install(FILES engine/stamp.c DESTINATION ${kit}/engine)
 install(FILES generated/renamed.h DESTINATION ${kit}/generated)
 set(ggml "${ENGINE_SOURCE}/ggml")

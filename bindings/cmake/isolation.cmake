@@ -20,6 +20,9 @@ else()
 endif()
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
   add_link_options("LINKER:--version-script=${PYLLAMA_ROOT}/cmake/exports.map" LINKER:-Bsymbolic)
+elseif(APPLE)
+  # Its loader takes an exported inline function or template from whichever library had it first.
+  add_link_options("LINKER:-exported_symbols_list,${PYLLAMA_ROOT}/cmake/exports.txt")
 endif()
 
 set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)

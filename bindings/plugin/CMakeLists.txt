@@ -58,6 +58,9 @@ target_compile_options(ggml-base PRIVATE -O0)  # only linked against: the instal
 
 set(plugin ggml-${BACKEND})
 add_stamp(${plugin})
+if(BACKEND STREQUAL metal)  # Objective-C's classes are the whole process's, exported or not
+  target_compile_definitions(${plugin} PRIVATE GGMLMetalClass=PyllamaMetalClass)
+endif()
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL ELF)
   target_link_options(${plugin} PRIVATE LINKER:--no-undefined)
 endif()
