@@ -40,6 +40,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("wheel", "build an sdist and a wheel with every CPU variant, into dist/")
     abi = add("abi", "compare headers with the ABI manifest, and fail on a break")
     abi.add_argument("--diff", type=Path, metavar="DIR", help="another llama.cpp tree")
+    pin = commands.add_parser("pin", help="move to another engine", allow_abbrev=False)
+    pin.set_defaults(origin=None, source=None)
+    engine = pin.add_mutually_exclusive_group(required=True)
+    engine.add_argument("engine", nargs="?", help="a folder, or llama-cpp-python==VERSION")
+    engine.add_argument("--git", metavar="REVISION", help="a branch, tag or commit of upstream's")
+    pin.add_argument("--commit", metavar="HASH", help="for a copy that does not name its commit")
     return parser
 
 
@@ -67,6 +73,7 @@ def main() -> int:
         "native": lambda: commands.install(options.backend),
         "wheel": commands.build_wheel,
         "abi": lambda: commands.compare_abi(options.diff),
+        "pin": lambda: commands.move_pin(options.engine, options.git, options.commit),
     }
     return actions[options.command]() or 0
 

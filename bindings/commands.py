@@ -27,9 +27,14 @@ def fetch(origin: str | None = None, source: Path | None = None) -> Path:
 
 
 def regenerate() -> None:
-    for path, text in generate.committed_files(fetch()).items():
-        path.write_text(text, encoding="utf-8", newline="\n")
-        environment.announce(f"Wrote {path.relative_to(ROOT)}")
+    generate.write(generate.committed_files(fetch()))
+
+
+def move_pin(engine: str | None, revision: str | None, commit: str | None) -> None:
+    environment.install_group("pin")
+    from bindings import moving  # needs that group
+
+    moving.move(engine, revision, commit)
 
 
 def install(backends: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bindings import ROOT, abi, emit_stubs, headers
+from bindings import ROOT, abi, emit_stubs, environment, headers
 
 STUBS = ROOT / "pyllama" / "capi" / "_cffi.pyi"
 
@@ -10,3 +10,9 @@ STUBS = ROOT / "pyllama" / "capi" / "_cffi.pyi"
 def committed_files(tree: Path) -> dict[Path, str]:
     api = headers.parse(tree)
     return {abi.MANIFEST: abi.to_json(abi.measure(api, tree)), STUBS: emit_stubs.stubs(api)}
+
+
+def write(files: dict[Path, str]) -> None:
+    for path, text in files.items():
+        path.write_text(text, encoding="utf-8", newline="\n")
+        environment.announce(f"Wrote {path.relative_to(ROOT)}")

@@ -15,6 +15,7 @@ else:
     import tomli as tomllib
 
 PIN_FILE = ROOT / "vendor" / "llama.cpp" / "pin.toml"
+COMMIT = r"[0-9a-f]{40}"
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -5,15 +5,15 @@ compiled objects stay valid. The checkout gets a second copy for tests, readers 
 """
 
 import shutil
-import subprocess
 import sys
 import tarfile
 import tempfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from filelock import FileLock
 
 from bindings import BuildError, cache_folder
+from bindings.origins import git, sdist
 from bindings.pin import PIN_FILE, Pin
 
 UPSTREAM = PIN_FILE.parent / "upstream"
@@ -60,8 +60,10 @@ def _copy(pin: Pin, source: Path, target: Path) -> None:
 def _fetch(pin: Pin, origin: str, scratch: Path) -> Path:
     print(f"Fetching llama.cpp {pin.commit[:7]} ({origin})", file=sys.stderr, flush=True)
     try:
+        if origin not in pin.origins:
+            raise BuildError("pin.toml names none.")
         return {"git": _from_git, "sdist": _from_sdist}[origin](pin, scratch)
-    except (BuildError, subprocess.CalledProcessError, tarfile.TarError, OSError) as error:
+    except (BuildError, tarfile.TarError, OSError) as error:
         raise BuildError(
             f"Could not fetch llama.cpp from its {origin} origin: {error} "
             "`python build.py vendor --help` lists the other origins."
@@ -69,31 +71,16 @@ def _fetch(pin: Pin, origin: str, scratch: Path) -> Path:
 
 
 def _from_git(pin: Pin, scratch: Path) -> Path:
-    # Line ends are part of the digest, whatever the user's git is set to do with them.
-    git = ["git", "-C", str(scratch), "-c", "core.autocrlf=false", "-c", "core.eol=lf"]
-    subprocess.run([*git, "init", "--quiet"], check=True)
-    subprocess.run([*git, "fetch", "--depth=1", pin.origins["git"]["url"], pin.commit], check=True)
-    subprocess.run([*git, "read-tree", "FETCH_HEAD"], check=True)
-    subprocess.run([*git, "checkout", "--quiet", "--", *pin.paths], check=True)
+    git.check_out(pin.origins["git"]["url"], pin.commit, pin.paths, scratch)
     return scratch
 
 
 def _from_sdist(pin: Pin, scratch: Path) -> Path:
-    from bindings import index  # slow to import, and most builds fetch nothing
+    from bindings.origins import index  # slow to import, and most builds fetch nothing
 
     origin = pin.origins["sdist"]
     download, tree = scratch / "sdist.tar.gz", scratch / "tree"
     index.download(origin["requirement"], origin["sha256"], download)
-    with tarfile.open(download) as archive:
-        for member in archive:
-            path = PurePosixPath(*PurePosixPath(member.name).parts[1:])
-            if not path.is_relative_to(origin["folder"]):
-                continue
-            path = path.relative_to(origin["folder"])
-            if pin.needs(path) and member.isfile() and (content := archive.extractfile(member)):
-                # Windows reads a backslash as a separator, and a colon as naming a drive.
-                if ".." in path.parts or {"\\", ":"} & set(str(path)):
-                    raise BuildError(f"The archive's {member.name} leads out of its folder.")
-                (tree / path).parent.mkdir(parents=True, exist_ok=True)
-                (tree / path).write_bytes(content.read())
+    with tarfile.open(download) as tar:
+        sdist.Archive(tar).unpack(origin["folder"], pin, tree)
     return tree

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,14 @@ from bindings import ROOT, headers, vendor
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def git_settings(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GIT_")]:
+        monkeypatch.delenv(name)  # inside a git hook, these lead to the real repository
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
+    return tmp_path / "gitconfig"
 
 
 @pytest.fixture
@@ -32,7 +41,8 @@ def build_py(tmp_path):
     shutil.copy(ROOT / "build.py", checkout)
     with (checkout / "bindings" / "environment.py").open("a", encoding="utf-8") as environment:
         # An empty .venv is left as the sign that build.py got as far as its set-up.
-        environment.write("\ncreate = FOLDER.mkdir\nis_active = lambda: True\n")
+        environment.write("\ncreate = lambda: FOLDER.mkdir(exist_ok=True)\n")
+        environment.write("is_active = lambda: True\ninstall_group = lambda name: None\n")
 
     def run(*arguments):
         command = [sys.executable, "build.py", *arguments]

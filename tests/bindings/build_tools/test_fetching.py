@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 import trustme
 
-from bindings import BuildError, index, vendor
+from bindings import BuildError, vendor
+from bindings.origins import index
 from bindings.pin import Pin
 
 NAME = "carrier-1.0.tar.gz"

@@ -1,7 +1,6 @@
 """Only a tree with the pinned digest gets into the cache and the checkout, whatever its origin."""
 
 import dataclasses
-import os
 import shutil
 import subprocess
 
@@ -32,14 +31,6 @@ def committed(pin, source):
 def upstream(tmp_path, monkeypatch):
     monkeypatch.setattr(vendor, "UPSTREAM", tmp_path / "upstream")
     return vendor.UPSTREAM
-
-
-@pytest.fixture(autouse=True)
-def git_settings(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("GIT_")]:
-        monkeypatch.delenv(name)  # inside a git hook, these lead to the real repository
-    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
-    return tmp_path / "gitconfig"
 
 
 @pytest.fixture
@@ -159,6 +150,11 @@ def test_a_commit_with_a_wrong_digest_is_refused(pin, source, upstream, private_
 def test_an_origin_that_fails_points_to_the_others(pin):
     with pytest.raises(BuildError, match=r"Could not fetch .* git origin.*other origins"):
         vendor.ensure(pin, origin="git")
+
+
+def test_an_origin_that_the_pin_lacks(pin):
+    with pytest.raises(BuildError, match=r"sdist origin: pin\.toml names none"):
+        vendor.ensure(pin, origin="sdist")
 
 
 @needs_git

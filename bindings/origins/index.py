@@ -39,8 +39,8 @@ _UV_VARIABLES = {
 }
 
 
-def download(requirement: str, sha256: str, target: Path) -> None:
-    """Any place will do, since the hash says whether its file is the right one."""
+def download(requirement: str, sha256: str | None, target: Path) -> str:
+    """Save the first file that has this hash, or with none the first found, and return its hash."""
     settings = _pip_settings() | (_uv_settings() if "UV" in os.environ else {})
     indexes = _indexes(settings)
     links = [os.path.expanduser(link) for link in settings.get("find-links", "").split()]  # noqa: PTH111
@@ -92,7 +92,7 @@ def _complaints() -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
-def _save(client: PyPIClient, link: Link, sha256: str, target: Path) -> None:
+def _save(client: PyPIClient, link: Link, sha256: str | None, target: Path) -> str:
     digest = hashlib.sha256()
     # Some servers label a .tar.gz as compressed in transit, and decoding it would change its hash.
     headers = {"Accept-Encoding": "identity"}
@@ -103,8 +103,10 @@ def _save(client: PyPIClient, link: Link, sha256: str, target: Path) -> None:
         for chunk in response.iter_raw():
             digest.update(chunk)
             file.write(chunk)
-    if (found := digest.hexdigest()) != sha256:
+    found = digest.hexdigest()
+    if sha256 not in (None, found):
         raise BuildError(f"The SHA-256 of {link.filename} is {found}, and pin.toml says {sha256}.")
+    return found
 
 
 def _pip_settings() -> Settings:
