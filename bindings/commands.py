@@ -32,9 +32,9 @@ def regenerate() -> None:
 
 def move_pin(engine: str | None, revision: str | None, commit: str | None) -> None:
     environment.install_group("pin")
-    from bindings import moving  # needs that group
+    from bindings.moving import pinning  # needs that group
 
-    moving.move(engine, revision, commit)
+    pinning.move(engine, revision, commit)
 
 
 def install(backends: Sequence[str] | None = None) -> None:

@@ -20,9 +20,13 @@ UPSTREAM = PIN_FILE.parent / "upstream"
 _MARKER = ".digest"
 
 
+def cached_tree(pin: Pin) -> Path:
+    return cache_folder() / "source" / pin.digest[:16]
+
+
 def ensure(pin: Pin, origin: str | None = None, source: Path | None = None) -> Path:
     """Fill the cache and the checkout's upstream/, and return the cached tree."""
-    cached = cache_folder() / "source" / pin.digest[:16]
+    cached = cached_tree(pin)
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.with_suffix(".lock")), tempfile.TemporaryDirectory() as scratch:
         # An unpacked sdist, or a checkout whose cache was cleared, needs no network.

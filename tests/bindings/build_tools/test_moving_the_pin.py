@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -82,6 +83,7 @@ def test_a_release_is_pinned(build_py, checkout, engine):
     assert result.returncode == 0, result.stderr
     assert "removed  function llama_max_devices: size_t (void)\n" in result.stdout
     assert "1 of 2 differences break the ABI.\n" in result.stdout
+    assert "Too deep" not in result.stdout
     new, after = pin_of(checkout), written(checkout)
     assert (new.commit, new.version) == (COMMIT, f"7{old.version}")
     assert (new.paths, new.digest) == (old.paths, old.digest_of(engine))
@@ -91,6 +93,28 @@ def test_a_release_is_pinned(build_py, checkout, engine):
     assert all("llama_novelty" in text and "llama_max_devices" not in text for text in after[1:])
     assert new.digest_of(checkout / vendor.UPSTREAM.relative_to(ROOT)) == new.digest
     assert build_py("vendor", "--origin", "sdist").returncode == 0
+
+
+def test_what_is_left_to_mend_is_listed(build_py, checkout, engine):
+    header = engine / "include" / "llama.h"
+    text = header.read_text("utf-8").replace("LLAMA_POOLING_TYPE_MEAN", "LLAMA_POOLING_TYPE_NOVEL")
+    text = re.sub(r"(LLAMA_POOLING_TYPE_CLS\s*=) \d+", r"\1 77", text)
+    header.write_text(re.sub(r"(#define LLAMA_STATE_SEQ_VERSION) ", r"\1 7", text), "utf-8")
+    (checkout / "pyllama" / "caller.py").write_text(
+        "lib.llama_max_devices_too(lib.LLAMA_POOLING_TYPE_CLS, lib.llama_novelty())\n"
+        "lib.llama_max_devices(lib.LLAMA_POOLING_TYPE_MEAN)\n"
+    )
+    (checkout / "bindings" / "caller.cpp").write_text("int v = LLAMA_STATE_SEQ_VERSION;\n")
+    (engine / "tools" / "web").mkdir()
+    (engine / "tools" / "web" / ("x" * 111)).touch()
+
+    lines = build_py("pin", engine, "--commit", COMMIT).stdout.splitlines()
+
+    assert [line for line in lines if "caller" in line or "_cffi.pyi" in line] == [
+        "  bindings/caller.cpp:1: LLAMA_STATE_SEQ_VERSION",
+        "  pyllama/caller.py:2: LLAMA_POOLING_TYPE_MEAN, llama_max_devices",
+    ]
+    assert "Too deep for Windows, so narrow `paths` to leave them out: tools/web" in lines
 
 
 @needs_git

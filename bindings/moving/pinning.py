@@ -1,6 +1,7 @@
-"""Moves the pin to another engine: all of docs/moving-the-pin.md that takes no judgement."""
+"""Rewrites pin.toml and the generated files for another engine."""
 
 import dataclasses
+import json
 import re
 import tarfile
 import tempfile
@@ -8,16 +9,9 @@ from pathlib import Path
 
 import tomlkit
 
-from bindings import BuildError, abi, environment, generate, headers, vendor
-from bindings.origins import git, index, sdist
+from bindings import BuildError, abi, generate, vendor
+from bindings.moving import candidates, review
 from bindings.pin import COMMIT, PIN_FILE, Pin
-
-
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    tree: Path
-    commit: str | None
-    sdist_origin: dict[str, str] | None = None
 
 
 def move(engine: str | None, revision: str | None, commit: str | None) -> None:
@@ -27,44 +21,24 @@ def move(engine: str | None, revision: str | None, commit: str | None) -> None:
     old = Pin.read()
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            candidate = _fetch(old, engine, revision, Path(scratch))
+            candidate = candidates.fetch(old, engine, revision, Path(scratch))
         except (tarfile.TarError, EOFError, OSError) as error:
             raise BuildError(f"Could not fetch {engine or revision}: {error}") from error
         # Whatever can refuse the tree comes before the first write.
-        manifest = abi.measure(headers.parse(candidate.tree), candidate.tree)
-        differences = abi.compare(abi.read(), manifest)
         new = _pin_of(candidate, old, commit)
         files = {PIN_FILE: _to_toml(new)} | generate.committed_files(candidate.tree)
-        vendor.ensure(new, source=candidate.tree)
+        differences = abi.compare(abi.read(), json.loads(files[abi.MANIFEST]))
+        tree = vendor.ensure(new, source=candidate.tree)
     generate.write(files)
-    _report(old, new, differences)
+    print(*review.lines(old, new, tree, differences), sep="\n")
 
 
-def _fetch(pin: Pin, engine: str | None, revision: str | None, scratch: Path) -> Candidate:
-    tree = scratch / "tree"
-    if engine is None:
-        url = pin.origins["git"]["url"]
-        return Candidate(tree, git.check_out(url, revision or "HEAD", pin.paths, tree))
-    folder = Path(engine).resolve()
-    if (folder / ".git").exists():
-        # Its working files may be edited or have other line ends, and no origin would match those.
-        return Candidate(tree, git.check_out(str(folder), "HEAD", pin.paths, tree))
-    if folder.is_dir():
-        return Candidate(folder, None)
-    if not re.fullmatch(r"\w[\w.-]*==\d[\w.!+]*", engine):
-        raise BuildError(f"{engine} is neither a folder nor a release, given as NAME==VERSION.")
-    environment.announce(f"Fetching {engine}")
-    sha256 = index.download(engine, None, scratch / "sdist.tar.gz")
-    with tarfile.open(scratch / "sdist.tar.gz") as tar:
-        archive = sdist.Archive(tar)
-        inside = archive.engine_folder()
-        archive.unpack(inside, pin, tree)
-        origin = {"requirement": engine, "sha256": sha256, "folder": inside}
-        return Candidate(tree, archive.commit(inside), origin)
-
-
-def _pin_of(candidate: Candidate, old: Pin, given_commit: str | None) -> Pin:
+def _pin_of(candidate: candidates.Candidate, old: Pin, given_commit: str | None) -> Pin:
     tree, commit = candidate.tree, candidate.commit or given_commit
+    if not (tree / "CMakeLists.txt").is_file() or not (tree / "include" / "llama.h").is_file():
+        raise BuildError(
+            "That is not a llama.cpp tree: it lacks CMakeLists.txt or include/llama.h."
+        )
     if commit is None:
         raise BuildError("That copy of llama.cpp does not name its commit: give --commit.")
     if given_commit not in (None, commit):
@@ -80,8 +54,7 @@ def _pin_of(candidate: Candidate, old: Pin, given_commit: str | None) -> Pin:
 
 def _version(tree: Path) -> str:
     """As `llama_version` will give it."""
-    script = tree / "CMakeLists.txt"
-    text = script.read_text(encoding="utf-8") if script.is_file() else ""
+    text = (tree / "CMakeLists.txt").read_text(encoding="utf-8")
     numbers = re.findall(r"^set\(LLAMA_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)\)", text, re.MULTILINE)
     if len(numbers) != 3:
         raise BuildError("CMakeLists.txt does not set LLAMA_VERSION_MAJOR, _MINOR and _PATCH.")
@@ -101,15 +74,3 @@ def _to_toml(pin: Pin) -> str:
     else:
         document["origins"].pop("sdist", None)
     return tomlkit.dumps(document)
-
-
-def _report(old: Pin, new: Pin, differences: list[abi.Difference]) -> None:
-    for difference in differences:
-        print(difference)
-    breaks = sum(difference.breaks for difference in differences)
-    print(f"{breaks} of {len(differences)} differences break the ABI.")
-    if dropped := [name for name in old.paths if name not in new.paths]:
-        print(f"This engine lacks these, so they have left `paths`: {', '.join(dropped)}")
-    if "sdist" not in new.origins:
-        print("No source distribution is named for it, so builds must reach upstream's repository.")
-    print(f"Pinned {new.stamp}.")
