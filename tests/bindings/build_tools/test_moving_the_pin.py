@@ -133,6 +133,7 @@ def test_a_clone_gives_its_commit_without_its_edits(build_py, checkout, engine):
 
 
 @needs_git
+@pytest.mark.slow
 def test_a_tag_is_pinned_and_then_a_release_of_it(build_py, checkout, engine):
     commit = commit_all(engine)
     git(engine, "tag", "--annotate", "v7", "-m", "Release")
