@@ -1,5 +1,6 @@
 """Finds the compilers, and says what tells one toolchain's output from another's."""
 
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -9,7 +10,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from bindings import BuildError
+from bindings import BuildError, cache_folder
 
 _INSTALL = {
     "Linux": "install g++ or clang (on Debian and Ubuntu: apt install g++)",
@@ -39,7 +40,21 @@ def _zig(driver: str) -> list[str]:
     program = package and package.origin and shutil.which("zig", path=Path(package.origin).parent)
     if not program:
         raise BuildError("No compiler for Windows: pip install ziglang.")
-    return [Path(program).as_posix(), driver, "-target", zig_target()]
+    return [_kept(Path(program)).as_posix(), driver, "-target", zig_target()]
+
+
+def _kept(zig: Path) -> Path:
+    """pip gives each build a new folder, and a compiler at a new path would compile everything again."""
+    from filelock import FileLock  # build.py needs this module before that is installed
+
+    folder = cache_folder() / "zig" / importlib.metadata.version("ziglang")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.parent / "lock"):
+        if not folder.exists():
+            shutil.copytree(zig.parent, folder.parent / "partial", dirs_exist_ok=True).rename(
+                folder
+            )
+    return folder / zig.name
 
 
 def _find(variable: str, language: str, names: tuple[str, ...]) -> list[str]:

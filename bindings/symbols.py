@@ -12,7 +12,9 @@ from pathlib import Path
 PREFIX = "pyllama_"
 _HEADERS = ("include/*.h", "src/*.h", "ggml/include/*.h", "ggml/src/*.h", "tools/mtmd/**/*.h")
 _COMMENT_OR_DIRECTIVE = re.compile(r"//[^\n]*|/\*.*?\*/|^\s*#[^\n]*", re.DOTALL | re.MULTILINE)
-_EXPORTED_FUNCTION = re.compile(r"\b(?:GGML|LLAMA|MTMD)_API\b[^;(){}]*?(\w+)\s*\(")
+_EXPORTED_FUNCTION = re.compile(
+    r"\b(?:GGML|LLAMA|MTMD)_API\b(?:\s*\w*DEPRECATED\s*\()?[^;(){}]*?(\w+)\s*\("
+)
 
 
 def renaming_header(tree: Path) -> str:

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <thread>
 
 #include "gguf.h"
 #include "llama-ext.h"
@@ -48,9 +49,19 @@ void cap_resources([[maybe_unused]] std::uintmax_t weight_bytes = 0) {
     AssignProcessToJobObject(job, GetCurrentProcess());
 #elif !defined(__SANITIZE_ADDRESS__)
     const rlim_t bytes = (rlim_t(2) << 30) + weight_bytes;
+#ifdef __APPLE__  // which refuses a limit on memory
+    std::thread([bytes] {
+        for (rusage used; getrusage(RUSAGE_SELF, &used) || rlim_t(used.ru_maxrss) < bytes;) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(10));
+        }
+        std::fputs("it takes too much memory\n", stderr);
+        std::_Exit(kRefused);
+    }).detach();
+#else
     const rlimit memory{bytes, bytes};
-    const rlimit seconds{10, 11};
     setrlimit(RLIMIT_DATA, &memory);
+#endif
+    const rlimit seconds{10, 11};
     setrlimit(RLIMIT_CPU, &seconds);
 #endif
 }

@@ -29,8 +29,11 @@ _TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_restrict_type")
 def definitions(binary: Path) -> Iterator[tuple[str, DIE, str]]:
     """The keyword, entry and source file of everything named and defined at the top level."""
     content = binary.read_bytes()
-    is_elf = content.startswith(b"\x7fELF")
-    info = ELFFile(io.BytesIO(content)).get_dwarf_info() if is_elf else _from_coff(content)
+    if content.startswith(b"\x7fELF"):
+        info = ELFFile(io.BytesIO(content)).get_dwarf_info()
+    else:
+        is_mach_o = content.startswith(b"\xcf\xfa\xed\xfe")
+        info = _from_sections(content, (_in_mach_o if is_mach_o else _in_coff)(content))
     for unit in info.iter_CUs():
         files = info.line_program_for_CU(unit)["file_entry"]
         for entry in unit.get_top_DIE().iter_children():
@@ -39,15 +42,25 @@ def definitions(binary: Path) -> Iterator[tuple[str, DIE, str]]:
                 yield KEYWORDS[entry.tag], entry, Path(files[file - 1].name.decode()).name
 
 
-def _from_coff(content: bytes) -> DWARFInfo:
-    """A Windows object file, whose offsets between these sections need no relocating."""
+def _in_coff(content: bytes) -> Iterator[tuple[bytes, int, int]]:
     count, symbols, symbol_count = struct.unpack_from("<2xH4xII", content)
     long_names = content[symbols + 18 * symbol_count :]
-    sections = {key: None for key in inspect.signature(DWARFInfo).parameters if key != "config"}
     for label, size, start in struct.iter_unpack("<8s8xII16x", content[20 : 20 + 40 * count]):
         if label.startswith(b"/"):
             label = long_names[int(label[1:].rstrip(b"\0")) :].partition(b"\0")[0]
-        if (key := f"{label[1:].decode()}_sec") in sections:
+        yield label, size, start
+
+
+def _in_mach_o(content: bytes) -> Iterator[tuple[bytes, int, int]]:
+    [count] = struct.unpack_from("<96xI", content)  # an object has one segment, which comes first
+    return struct.iter_unpack("<16s24xQI28x", content[104 : 104 + 80 * count])
+
+
+def _from_sections(content: bytes, table: Iterator[tuple[bytes, int, int]]) -> DWARFInfo:
+    """An object file of Windows or macOS, whose offsets between sections need no relocating."""
+    sections = {key: None for key in inspect.signature(DWARFInfo).parameters if key != "config"}
+    for label, size, start in table:
+        if (key := label.strip(b"._\0").decode() + "_sec") in sections:
             stream = io.BytesIO(content[start : start + size])
             sections[key] = DebugSectionDescriptor(stream, key, start, size, 0)
     return DWARFInfo(DwarfConfig(True, "x64", 8), **sections)

@@ -56,7 +56,7 @@ def read_header(path: Path, where: str) -> dict[str, StoredTensor]:
         entries = {k: entry for k, entry in json.loads(header).items() if k != "__metadata__"}
         tensors = {name: _locate(path, start, name, e) for name, e in entries.items()}
         end = max((int(entry["data_offsets"][1]) for entry in entries.values()), default=0)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise ModelError(f"{where} is damaged: its header cannot be read ({error})") from error
     _require_size(size, start + end, where)
     return tensors

@@ -3,10 +3,11 @@
 import dataclasses
 import shlex
 import sysconfig
+from pathlib import Path
 
 import pytest
 
-from bindings import ROOT, BuildError, compiler, workspace
+from bindings import ROOT, BuildError, compiler, symbols, workspace
 from bindings.pin import Pin, tomllib
 
 
@@ -73,15 +74,40 @@ def test_a_compiler_may_have_a_space_in_its_path(tmp_path, monkeypatch):
 
 
 def test_windows_builds_with_the_clang_of_a_build_requirement(tmp_path, monkeypatch):
-    (package := tmp_path / "Program Files" / "ziglang").mkdir(parents=True)
-    (package / "__init__.py").touch()
-    monkeypatch.syspath_prepend(package.parent)
-    monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
+    def installed_in(environment, version):
+        (package := tmp_path / environment / "ziglang").mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (record := package.with_name(f"ziglang-{version}.dist-info")).mkdir()
+        (record / "METADATA").write_text(f"Name: ziglang\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(package.parent)
+        return package / "zig"
 
+    def command_with(zig):
+        zig.write_text(zig.parent.parent.name)
+        zig.chmod(0o755)
+        program, *rest = compiler.cxx_compiler()
+        assert rest == ["c++", "-target", "x86_64-windows-gnu"]
+        return Path(program)
+
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: "win-amd64")
+    monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path / "My Cache"))
+    zig = installed_in("first build", "0.17.1")
     with pytest.raises(BuildError, match="pip install ziglang"):
         compiler.cxx_compiler()
-    (zig := package / "zig").touch(0o755)
-    assert compiler.cxx_compiler() == [str(zig), "c++", "-target", "x86_64-windows-gnu"]
+
+    kept = command_with(zig)
+    assert command_with(installed_in("second build", "0.17.1")) == kept
+    assert command_with(installed_in("third build", "0.17.2")).read_text() == "third build"
+    assert kept.read_text() == "first build"
+
+
+def test_a_deprecated_function_is_renamed_in_either_spelling(tmp_path):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "llama.h").write_text(
+        'DEPRECATED(LLAMA_API int one(void), "no");\nLLAMA_API DEPRECATED(int two(void), "no");'
+    )
+
+    assert symbols.renaming_header(tmp_path).split()[1::3] == ["one", "two"]
 
 
 def test_the_workspace_key_ignores_the_order_of_definitions():
