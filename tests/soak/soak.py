@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from statistics import median
 from typing import NamedTuple
 
 import psutil
@@ -24,7 +25,7 @@ from visits import VISITS, Visitor
 THREADS, TASKS = 4, 3  # more than the LLM has slots, so that some queue
 ROUND_SECONDS = 15
 HANG_SECONDS = 600
-MAX_GROWTH, LASTING_ROUNDS = 0.01, 3
+MAX_GROWTH = 0.01
 REQUIRED = [
     *("replies", "known answers", "cancelled", "refused", "files", "scores", "tool runs"),
     *("from RAM", "from disk", "outranked", "reloads", "stored responses", "stopped by hanging up"),
@@ -74,15 +75,14 @@ def at_rest(premises, start, threads):
 
 
 def memory_growth(samples, warm_up):
-    """From the highest reading of the warm-up to the highest that lasted.
+    """From the warm-up to as long a time at the end.
 
-    An arena may keep a freed megabyte for one round, and a leak never goes back.
+    By medians, since an arena may keep a freed megabyte for a few rounds. That would pass for a leak at
+    the end, and hide one at the start.
     """
-    early = [sample for sample in samples if sample.seconds <= warm_up] or samples[:1]
-    sizes = [sample.memory for sample in samples]
-    starts = range(max(len(sizes) - LASTING_ROUNDS, 0) + 1)
-    lasting = max(min(sizes[start : start + LASTING_ROUNDS]) for start in starts)
-    return max(lasting / max(sample.memory for sample in early) - 1, 0)
+    early = [each.memory for each in samples if each.seconds <= warm_up] or [samples[0].memory]
+    late = [each.memory for each in samples if each.seconds >= samples[-1].seconds - warm_up]
+    return median(late) / median(early) - 1
 
 
 def faults(samples, warm_up):
@@ -161,7 +161,7 @@ def main():
     parser.add_argument("source")
     parser.add_argument("--seconds", type=float, default=1800)
     parser.add_argument(
-        "--warm-up", type=float, default=300, help="seconds in which memory may grow"
+        "--warm-up", type=float, default=300, help="seconds at each end whose memory is compared"
     )
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -42,13 +42,13 @@ def test_requests_leave_nothing_for_the_cycle_collector(llm):
     ],
 )
 def test_growth_fails_the_soak(last, found):
-    early = [Sample(10, 500, 4, 3), Sample(290, 1000, 4, 3)]
+    early = [Sample(10 * n, size, 4, 3) for n, size in enumerate([500, 1000, 1000, 1030, 1000])]
     assert faults([*early, last, last, last], warm_up=300) == found
 
 
 def test_a_passing_peak_of_memory_does_not():
-    sizes = [1000, 1000, 1020, 1020, 1000, 1020]
-    assert faults([Sample(200 * n, size, 4, 3) for n, size in enumerate(sizes)], warm_up=300) == []
+    sizes = [1000] * 10 + [1020, 1020]
+    assert faults([Sample(60 * n, size, 4, 3) for n, size in enumerate(sizes)], warm_up=300) == []
 
 
 def test_what_never_happened_fails_the_soak():
