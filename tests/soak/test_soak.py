@@ -1,4 +1,3 @@
-import gc
 from collections import Counter
 
 import pytest
@@ -6,7 +5,6 @@ import soak
 from soak import REQUIRED, Sample, faults, omissions
 from support import TESTS, run_python
 from tiny_models import KINDS, tiny_model
-from traffic import Caller
 
 
 def test_a_moment_of_the_soak():
@@ -17,20 +15,24 @@ def test_a_moment_of_the_soak():
         assert kind in output
 
 
-def test_requests_leave_nothing_for_the_cycle_collector(llm):
-    """What waits for it keeps pages in every thread's heap."""
-    caller = Caller(llm, 0)
-    acts = [
-        caller.stream,
-        caller.fill_a_new_schema,
-        caller.follow_a_grammar,
-        caller.fork_save_and_load,
-    ]
-    for act in acts:
-        act()
-        gc.collect()
-        act()
-        assert gc.collect() == 0, act
+def test_requests_leave_nothing_for_the_cycle_collector():
+    """What waits for it keeps pages in every thread's heap. Only a child has no other test's garbage."""
+    script = """
+        import gc, sys
+        sys.path.append(sys.argv[1])
+        import pyllama as pl
+        from traffic import Caller
+
+        caller = Caller(pl.LLM(sys.argv[2], n_ctx=512, threads=1), 0)
+        for name in sys.argv[3:]:
+            getattr(caller, name)()
+            gc.collect()
+            getattr(caller, name)()
+            print(name, gc.collect())
+    """
+    acts = ["stream", "fill_a_new_schema", "follow_a_grammar", "fork_save_and_load"]
+    output = run_python(script, TESTS / "soak", tiny_model("llama"), *acts)
+    assert output.splitlines() == [f"{act} 0" for act in acts]
 
 
 @pytest.mark.parametrize(
