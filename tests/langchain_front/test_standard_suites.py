@@ -1,6 +1,7 @@
 """langchain-tests' own suites, on a scripted model that always answers well, and on real ones."""
 
 import pytest
+from langchain_core.exceptions import OutputParserException
 from langchain_tests import integration_tests, unit_tests
 from support import EXACT, SMOLLM
 from tiny_models import tiny_model
@@ -24,6 +25,7 @@ BEYOND_SMOLLM = {
     "test_tool_calling_async": "it calls twice, with wrong numbers",
     "test_tool_calling_with_no_arguments": "it calls twice",
     "test_agent_loop": "it calls no tool unless it must",
+    "test_structured_output_optional_param": "it copies an open schema's keywords, and runs on",
 }
 
 
@@ -103,7 +105,8 @@ class TestChatOnSmolLM(Chat, integration_tests.ChatModelIntegrationTests):
     @pytest.fixture(autouse=True)
     def excused(self, request):
         if reason := BEYOND_SMOLLM.get(request.node.originalname):
-            request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+            wrong = (AssertionError, OutputParserException)
+            request.applymarker(pytest.mark.xfail(reason=reason, raises=wrong))
 
 
 class Embeddings:

@@ -36,7 +36,7 @@ def test_no_request_gets_a_500(mode, served_models):
             for name, value in case.body.items() if isinstance(case.body, dict) else ():
                 send(
                     operation.Case(
-                        body=VALID[case.path] | {name: value}, media_type=case.media_type
+                        body=VALID.get(case.path, {}) | {name: value}, media_type=case.media_type
                     )
                 )
 
