@@ -83,7 +83,8 @@ class Upstream:
             *self._flags(cell, settings),
         ]
         command += ["-c", context, "-npp", cell.depth or OPENING, "-ntg", cell.tokens]
-        command += ["-npl", _repeated(cell.streams, passes), *(["-pps"] if cell.depth else [])]
+        # One to spare, since the program can end without printing its last line.
+        command += ["-npl", _repeated(cell.streams, passes + 1), *(["-pps"] if cell.depth else [])]
         return functools.partial(_rate, cell, _hold(command, _generation_seconds, stack))
 
     def _flags(self, cell: Cell, settings: Settings) -> list[str]:
