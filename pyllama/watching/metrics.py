@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any
 
 from pyllama.runtime.channel import Channel, Tally, request_ids
-from pyllama.watching.records import Record, record_of
+from pyllama.watching.records import Record, record_of, seconds_of
 from pyllama.watching.reports import Report, is_heard, tell
 
 SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600, math.inf)
@@ -139,13 +139,12 @@ class Call:
         return self._tally
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        tally, now = self._tally, perf_counter()
+        tally = self._tally
         if isinstance(error, Exception):
             outcome, failure = "error", type(error).__qualname__
         else:
             outcome, failure = "stop" if error is None else "cancelled", None
-        started = tally.started or now
-        tokens, seconds = (tally.prompt_tokens, 0, 0), (started - tally.created, now - started, 0.0)
+        tokens, seconds = (tally.prompt_tokens, 0, 0), seconds_of(tally, perf_counter())
         record = Record(
             self._id, self._operation, self._meter.model, outcome, failure, *tokens, *seconds
         )
