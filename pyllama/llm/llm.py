@@ -89,7 +89,8 @@ class LLM(Closeable):
             source, loaded at once; or False or None. For a `Model`, True looks only beside its file.
         projector_gpu: False keeps the projector on the CPU.
         image_min_tokens: The fewest tokens to which an image is scaled, unless its size is fixed.
-        image_max_tokens: The most, up to 16,384. Both default to the projector's.
+        image_max_tokens: The most, up to 16,384, for a video's frames too. Both default to the
+            projector's.
         draft: What guesses ahead, which changes no token. True is repeats in the text, and the model's
             own MTP head if it has one. `"ngram"` is repeats alone, and False is nothing. A source is
             an MTP, EAGLE-3 or DFlash head, or a smaller model, and is placed as the model is.

@@ -178,6 +178,21 @@ def test_a_video_that_fits_is_taken_however_large_images_are_made():
         assert np.array_equal(for_grounding.embed_media(video), llm.embed_media(video))
 
 
+@pytest.mark.parametrize("size", [(240, 320), (20, 900), (131, 131)])
+def test_a_videos_frames_keep_to_the_limit_on_images(size):
+    video = pl.Video(noise(3, 4, *size), fps=2)
+    pair = tiny_model("qwen35"), tiny_projector("vision-qwen3")
+    with open_llm(pair, n_ctx=8192, image_min_tokens=1, image_max_tokens=64) as llm:
+        assert 2 * 32 <= len(llm.embed_media(video)) <= 2 * 64
+
+
+def test_a_projector_of_one_size_gets_whole_frames_despite_a_limit():
+    frames = noise(4, 2, 32, 32)
+    pair = tiny_model("llama"), tiny_projector("vision")
+    with open_llm(pair) as llm, open_llm(pair, image_max_tokens=1) as limited:
+        assert np.array_equal(*(each.embed_media(pl.Video(frames)) for each in (llm, limited)))
+
+
 def test_a_projector_of_stills_takes_a_videos_frames():
     frames = noise(4, 3, 32, 32)
     with open_llm((tiny_model("llama"), tiny_projector("vision"))) as llm:

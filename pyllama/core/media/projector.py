@@ -82,7 +82,7 @@ class Projector(Resource):
         with reporting(progress, "Loading the projector") as report, loaded(model).handle.lock:
             pointer = _load(model, file.path, params, report if progress else None)
             self._handle = Handle("projector", pointer, lib.mtmd_free, loaded(model).handle)
-        self._width = loaded(model).input_width
+        self._width, self._most = loaded(model).input_width, settings.image_max_tokens
         self._kept = LRUCache[tuple[str | None, str], Projection](_KEPT_BYTES, _size)
         self._identity = f"{digest_of(file.path)} {settings[1:]}"
 
@@ -110,7 +110,7 @@ class Projector(Resource):
             self._kept.clear()
 
     def _compute(self, media: Media, limit: int) -> Projection:
-        chunks = Chunks(self.handle, media, limit)
+        chunks = Chunks(self.handle, media, limit, self._most)
         # Another projector gives other rows, so it must not find these in a cache.
         digest = hashlib.sha256(f"{self._identity} {media.digest}".encode()).hexdigest()
         tokens: list[int] = []

@@ -1,6 +1,6 @@
 """Has mtmd divide a medium into chunks: the model's own markup, and the tiles or stretches between."""
 
-from collections.abc import Callable
+import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,12 @@ _MERGED_FRAMES = 2  # the most that a projector turns into the tokens of one ima
 class Chunks(list[Pointer]):
     """They live as long as this list."""
 
-    def __init__(self, projector: Pointer, media: Media, limit: int) -> None:
-        """Refused if they come to over `limit` tokens."""
-        self._owner = owner = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
+    def __init__(self, projector: Pointer, media: Media, limit: int, most: int | None) -> None:
+        """Refused if they come to over `limit` tokens. `most` is what was chosen for one image."""
+        self._owner = owner = _no_chunks()
         with engine.explained():
             if isinstance(media, Video) and lib.mtmd_support_vision(projector):
-                failed = _split_video(projector, owner, media, limit)
+                failed = _split_video(projector, owner, media, limit, most)
             else:
                 failed = _split(projector, owner, _bitmap(projector, media))
             if failed:
@@ -49,6 +49,10 @@ def grid_of(projector: Pointer, chunk: Pointer) -> Grid | None:
         return np.array([(place.t, place.y, place.x, place.z) for place in places], np.int32)
 
     return np.stack([first := placed(0), placed(1) - first], axis=1)
+
+
+def _no_chunks() -> Pointer:
+    return ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
 
 
 def _listed(chunks: Pointer) -> list[Pointer]:
@@ -73,27 +77,48 @@ def _bitmap(projector: Pointer, media: Media) -> Pointer:
     raise UnsupportedError(f"this model's projector takes no {type(media).__name__.lower()}")
 
 
-def _split_video(projector: Pointer, chunks: Pointer, video: Video, limit: int) -> int:
-    taken, each, at = 0, 0, engine.address
-
-    def split(
-        into: Pointer, shape: tuple[int, int, int], fps: float, get: Callable[..., bytes]
-    ) -> int:
-        return _native.split_video(at(projector), at(into), shape, fps, _MOST_FPS, get)
+def _split_video(
+    projector: Pointer, chunks: Pointer, video: Video, limit: int, most: int | None
+) -> int:
+    taken, each = 0, 0
 
     def frame(index: int, width: int, height: int) -> bytes:
         """The engine holds every frame as floats, so one that is far too long is stopped early."""
         nonlocal taken, each
-        pixels = scaled(video.frames[index], width, height).tobytes()
-        if not taken:  # measured as a video, which the limits on images may not govern
-            alone = ffi.gc(lib.mtmd_input_chunks_init(), lib.mtmd_input_chunks_free)
-            split(alone, (_MERGED_FRAMES, height, width), _MOST_FPS, lambda *_: pixels)
-            each = max(map(lib.mtmd_input_chunk_get_n_tokens, _listed(alone)), default=0)
-        taken += 1
+        taken, each = taken + 1, each or _frame_tokens(projector, height, width)
         if (needed := taken // _MERGED_FRAMES * each) > 2 * limit:
             message = f"{video!r} takes over {needed} tokens, and n_ctx is {limit}"
             raise ContextFullError(message, needed, limit)
-        return pixels
+        return scaled(video.frames[index], width, height).tobytes()
 
-    height, width, _ = widened(video.frames[0]).shape
-    return split(chunks, (len(video.frames), height, width), video.fps, frame)
+    size = _frame_size(projector, video.frames[0], most)
+    addresses = engine.address(projector), engine.address(chunks)
+    return _native.split_video(*addresses, (len(video.frames), *size), video.fps, _MOST_FPS, frame)
+
+
+def _frame_size(projector: Pointer, frame: Image, most: int | None) -> tuple[int, int]:
+    """Some projectors heed no limit on images in a video, so they are shown smaller frames."""
+    height, width, _ = widened(frame).shape
+    if most:
+        _split(projector, still := _no_chunks(), _bitmap(projector, frame))
+        most = max(most, _largest(still))  # where an image cannot be smaller, nor can a frame
+        while height * width > 1 and (tokens := _frame_tokens(projector, height, width)) > most:
+            scale = math.sqrt(most / tokens)
+            height, width = max(int(height * scale), 1), max(int(width * scale), 1)
+    return height, width
+
+
+def _frame_tokens(projector: Pointer, height: int, width: int) -> int:
+    def blank(_index: int, width: int, height: int) -> bytes:
+        return bytes(3 * width * height)
+
+    addresses = engine.address(projector), engine.address(chunks := _no_chunks())
+    _native.split_video(*addresses, (_MERGED_FRAMES, height, width), _MOST_FPS, _MOST_FPS, blank)
+    return _largest(chunks)
+
+
+def _largest(chunks: Pointer) -> int:
+    """The tokens of the largest picture among them."""
+    kind, image = lib.mtmd_input_chunk_get_type, lib.MTMD_INPUT_CHUNK_TYPE_IMAGE
+    pictures = (chunk for chunk in _listed(chunks) if kind(chunk) == image)
+    return max(map(lib.mtmd_input_chunk_get_n_tokens, pictures), default=0)
