@@ -1,12 +1,11 @@
 """What an item of `LLM.map`, or a line of a batch, asks for."""
 
-import math
-import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pyllama._base import checks
+from pyllama._base.gaps import is_gap
 from pyllama.chat import messages as chat_messages
 from pyllama.chat.messages import Messages
 from pyllama.chat.prompt import PromptLike
@@ -43,7 +42,7 @@ class Defaults:
         return said if system is None else _opened_by(system, said), options
 
     def _split(self, fields: Mapping[str, Any]) -> tuple[Any, str | None, Options]:
-        given = [name for name, value in fields.items() if not _is_gap(value)]
+        given = [name for name, value in fields.items() if not is_gap(value)]
         own = {str(name): _whole(fields[name]) for name in given if name != "id"}
         prompt, messages = own.pop("prompt", None), own.pop("messages", None)
         system = _system(own.pop("system", self.system), self.complete)
@@ -96,12 +95,6 @@ def _fields_of(item: Any) -> Mapping[str, Any] | None:
     if hasattr(item, "_asdict"):
         item = item._asdict()
     return dict(item) if hasattr(item, "keys") else None
-
-
-def _is_gap(value: object) -> bool:
-    """pandas fills one with NaN, or with an NA of its own."""
-    is_nan = isinstance(value, float) and math.isnan(value)
-    return is_nan or value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
 
 
 def _whole(value: Any) -> Any:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO
 
-from pyllama.cli.tables.rows import Cells, Row, Table, as_text, is_gap
+from pyllama._base.gaps import is_gap
+from pyllama.cli.tables.rows import Cells, Row, Table, as_text
 from pyllama.cli.versions import Unchanged
 from pyllama.errors import InvalidArgumentError
 

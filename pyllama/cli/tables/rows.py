@@ -1,11 +1,11 @@
 """What every kind of input is read as."""
 
 import json
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pyllama._base.gaps import is_gap
 from pyllama.errors import InvalidArgumentError
 
 Cells = Mapping[str, Any]
@@ -87,11 +87,6 @@ def named(name: str, columns: Collection[str]) -> str | None:
 def listed(columns: Collection[str]) -> str:
     shown = [repr(name[:40]) for name in list(columns)[:30]]
     return ", ".join(shown + ["..."] * (len(columns) > len(shown))) or "none"
-
-
-def is_gap(value: object) -> bool:
-    """pandas has NaN for an empty cell."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: object) -> str:
