@@ -2,7 +2,6 @@
 
 import re
 
-import pefile
 import pytest
 
 from pyllama.capi import LIBRARY_DIR, ffi, lib
@@ -12,6 +11,8 @@ ON_EVERY_WINDOWS = re.compile(r"(kernel32|advapi32|ntdll|api-ms-win-crt-.*|pytho
 
 
 def read(path, directory):
+    import pefile  # which is installed only for Windows
+
     with pefile.PE(path, fast_load=True) as binary:
         binary.parse_data_directories(
             [pefile.DIRECTORY_ENTRY[f"IMAGE_DIRECTORY_ENTRY_{directory}"]]

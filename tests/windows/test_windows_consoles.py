@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
-from subprocess import CREATE_NO_WINDOW, DETACHED_PROCESS, PIPE
+from subprocess import PIPE
 
 import httpx
 import pytest
@@ -20,6 +20,10 @@ CTRL_C = """
     ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)  # a parent may have turned it off
     press_ctrl_c = lambda: os.kill(0, signal.CTRL_C_EVENT)
 """
+
+
+def in_its_own_console(script, *arguments):
+    return run_python(script, *arguments, creationflags=subprocess.CREATE_NO_WINDOW)
 
 
 @pytest.mark.parametrize("call", ["complete('Hi',", "complete_many(['Hi', 'Ho'],"])
@@ -42,7 +46,7 @@ def test_ctrl_c_ends_a_wait_for_a_reply(call):
         print(len(llm.complete("Hi", max_tokens=2, ignore_eos=True).tokens), outcomes)
     """
 
-    assert run_python(script, tiny_model("llama"), creationflags=CREATE_NO_WINDOW) == "2 [True]\n"
+    assert in_its_own_console(script, tiny_model("llama")) == "2 [True]\n"
 
 
 def test_the_server_answers_and_stops_at_ctrl_c():
@@ -62,7 +66,7 @@ def test_the_server_answers_and_stops_at_ctrl_c():
     flags = ["serve", "-m", tiny_model("llama"), "--port", "0", "--n-ctx", "64", stop]
     command = [sys.executable, "-c", textwrap.dedent(script), *flags]
     with subprocess.Popen(
-        command, stderr=PIPE, text=True, creationflags=CREATE_NO_WINDOW
+        command, stderr=PIPE, text=True, creationflags=subprocess.CREATE_NO_WINDOW
     ) as server:
         try:
             url = server.stderr.readline().split()[-1]
@@ -103,7 +107,7 @@ def test_a_console_with_an_old_code_page_shows_every_letter(model):
     ids = " ".join(map(str, model.vocab.encode("Дмитрий", add_special=False)))
     flags = ["tokenize", "-m", model.path, "--decode", ids]
 
-    assert run_python(script, *flags, creationflags=CREATE_NO_WINDOW) == f"0 {'Дмитрий'!a}\n"
+    assert in_its_own_console(script, *flags) == f"0 {'Дмитрий'!a}\n"
 
 
 def test_a_reader_that_leaves_is_no_error(model):
@@ -133,6 +137,6 @@ def test_a_windowed_program_needs_no_streams(tmp_path):
     """
     windowed = Path(sys.executable).with_name("pythonw.exe")
     command = [windowed, "-c", textwrap.dedent(script), tiny_model("llama"), tmp_path]
-    subprocess.run(command, check=True, timeout=120, creationflags=DETACHED_PROCESS)
+    subprocess.run(command, check=True, timeout=120, creationflags=subprocess.DETACHED_PROCESS)
 
     assert (tmp_path / "outcome").read_text() == "(2, 0)"

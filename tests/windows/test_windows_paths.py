@@ -1,3 +1,5 @@
+"""Folders with spaces, with letters outside any code page, and past 260 characters."""
+
 import ctypes
 import os
 import shutil
@@ -33,10 +35,6 @@ def folder(request, tmp_path, monkeypatch):
     return folder
 
 
-def copied(file, folder):
-    return shutil.copy(file, folder)
-
-
 def test_a_model_an_adapter_and_a_projector_load(folder):
     def tokens(model, adapter, projector):
         image = pl.Image(PIL.Image.new("RGB", (32, 32), "red"))
@@ -45,11 +43,11 @@ def test_a_model_an_adapter_and_a_projector_load(folder):
 
     files = [tiny_model("llama"), tiny_lora(), tiny_projector("vision")]
 
-    assert tokens(*(copied(file, folder) for file in files)) == tokens(*files)
+    assert tokens(*(shutil.copy(file, folder) for file in files)) == tokens(*files)
 
 
 def test_a_model_is_quantized(folder, tmp_path):
-    there = pl.quantize(copied(tiny_model("llama"), folder), folder / "small.gguf", "Q8_0")
+    there = pl.quantize(shutil.copy(tiny_model("llama"), folder), folder / "small.gguf", "Q8_0")
     here = pl.quantize(tiny_model("llama"), tmp_path / "small.gguf", "Q8_0")
 
     assert there.read_bytes() == here.read_bytes()
