@@ -47,6 +47,11 @@ def tiny():
 
 
 @pytest.fixture
+def batch(cli, tiny):
+    return lambda *more, **streams: cli("batch", *tiny, "-n", 2, *more, **streams)
+
+
+@pytest.fixture
 def pyllama_command(monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide a failure at exit
     return [sys.executable, "-m", "pyllama"]

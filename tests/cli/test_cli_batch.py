@@ -20,11 +20,6 @@ OUT = Path("out.jsonl")
 symlink = os.link if os.name == "nt" else os.symlink  # which takes a privilege there
 
 
-@pytest.fixture
-def batch(cli, tiny):
-    return lambda *more, **streams: cli("batch", *tiny, "-n", 2, *more, **streams)
-
-
 def jsonl(*requests):
     return "".join(json.dumps(request) + "\n" for request in requests)
 

@@ -1,5 +1,6 @@
 """A command that exits with 0 has done what it was asked, with all that it was given."""
 
+import functools
 import json
 import os
 import shutil
@@ -21,8 +22,8 @@ SCHEMA = {"type": "array", "items": {"const": "so on and so on"}, "minItems": 3,
 
 
 @pytest.fixture
-def batch(cli, tiny):
-    return lambda *more, **streams: cli("batch", *tiny, "-n", 2, "-o", OUT, *more, **streams)
+def batch(batch):
+    return functools.partial(batch, "-o", OUT)
 
 
 def stored(key):

@@ -46,13 +46,14 @@ def as_csv(rows, **dialect):
 
 
 def table(name):
+    if name.endswith(".parquet"):
+        return pd.read_parquet(name).to_dict("records")
+    if name.endswith(".json"):
+        return json.loads(Path(name).read_text())
+    if name.endswith(".jsonl"):
+        return list(map(json.loads, Path(name).read_text().splitlines()))
     with Path(name).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t" if name.endswith("tsv") else ","))
-
-
-@pytest.fixture
-def batch(cli, tiny):
-    return lambda *more, **streams: cli("batch", *tiny, "-n", 2, *more, **streams)
 
 
 @pytest.fixture
@@ -189,15 +190,13 @@ def test_a_schemas_fields_become_columns_and_never_formulas(batch, name):
     pd.DataFrame(ROWS).to_csv("t.csv", index=False)
     flags = ["--column", "body", "--schema", json.dumps(SCHEMA), "-n", 99, "--n-ctx", 512]
     assert batch("t.csv", "-o", name, *flags) == (0, "", "")
-    is_text = name.endswith("sv")
-    rows = table(name) if is_text else None
-    rows = rows or json.loads(Path(name).read_text()) if is_text or "json" in name else None
-    first, second = rows or pd.read_parquet(name).to_dict("records")
+    first, second = table(name)
     assert list(first) == [
         *["id", "input_subject", "body", "subject", "tags", "value_error"],
         *["text", "finish_reason", "error"],
     ]
     assert (first["id"], first["body"], second["id"]) == ("007", ROWS[0]["body"], "-5")
+    is_text = name.endswith("sv")
     guard = "'" * is_text
     assert (second["input_subject"], second["subject"]) == (guard + "=1+1", guard + "@x")
     assert (str(first["tags"]), first["value_error"]) == ("[1]", "2" if is_text else 2)
@@ -311,8 +310,7 @@ def test_running_again_costs_only_the_rows_that_need_it(batch, asked, name):
     assert cost(a, cut, c, a, b) == []
     assert cost(a, cut, c, a, b, n=3) == ["cut"]
     assert cost(d, b, a, cut) == ["d"]
-    rows = table(name) if name == "o.csv" else pd.read_json(name, lines=True).to_dict("records")
-    assert [row["prompt"] for row in rows] == ["d", "b", "a", "cut"]
+    assert [row["prompt"] for row in table(name)] == ["d", "b", "a", "cut"]
     assert cost(a, cut, c, a, b, n=999) == ["cut"]  # and nothing that had gone was lost
     assert cost(a, cut, c, a, b, n=9999) == []  # it is n_ctx that cuts it now
     Path(name).unlink()
