@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import textwrap
 from collections.abc import Callable
@@ -216,8 +217,10 @@ COMMANDS = {
 
 
 def _unquoted(file: str) -> str:
-    """A terminal puts quotes around a file that is dropped on it."""
-    return file[1:-1] if len(file) > 2 and file[0] == file[-1] and file[0] in "'\"" else file
+    """A terminal puts quotes around a file that is dropped on it, or on a Mac backslashes in it."""
+    if len(file) > 2 and file[0] == file[-1] and file[0] in "'\"":
+        return file[1:-1]
+    return file if os.name == "nt" else re.sub(r"\\(\W)", r"\1", file)
 
 
 def _excerpt(message: dict[str, Any]) -> str:

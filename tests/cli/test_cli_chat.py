@@ -41,6 +41,12 @@ def test_save_replaces_another_file_only_if_told_to(cli, tiny, model):
     assert len(saved(model, "notes")) == 2
 
 
+@pytest.mark.skipif(os.name == "nt", reason="a backslash parts folders there")
+def test_a_file_may_be_spelled_as_a_macs_terminal_drops_it(cli, tiny):
+    assert cli("chat", *tiny, stdin=r"/save my\ talk\ \(2\)\d ").status == 0
+    assert list(Path().iterdir()) == [Path(r"my talk (2)\d")]
+
+
 def test_retry_undo_system_and_bye(cli, tiny, model):
     script = (
         "One\nTwo\n/retry\n/save a\n/undo\n/System 'Tis brief.\r\n/system\n/save b\n/bye\nUnread"
