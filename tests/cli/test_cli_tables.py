@@ -317,6 +317,13 @@ def test_running_again_costs_only_the_rows_that_need_it(batch, asked, name):
     assert cost(a) == ["a"]
 
 
+def test_a_gap_among_a_rows_options_does_not_have_it_asked_again(batch, asked):
+    row = '{"prompt": "cut", "ignore_eos": true, "max_tokens": NaN, "regex": NaN}'
+    for _ in range(2):
+        assert batch("-o", "o.jsonl", stdin=row).status == 0
+    assert asked == ["cut"]
+
+
 @pytest.mark.parametrize("name", ["o.csv", "o.jsonl"])
 def test_an_interrupted_second_run_keeps_the_file_and_its_new_answers(
     batch, asked, monkeypatch, name

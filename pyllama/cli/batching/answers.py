@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pyllama._base.gaps import is_gap
 from pyllama.cli.batching.requests import Requests
 from pyllama.cli.batching.stamps import Stamps
 from pyllama.cli.options import Keywords
@@ -41,7 +42,7 @@ class Answering(Work):
     def still_holds(self, row: Row, result: Result) -> bool:
         if not is_cut(result):
             return True
-        own = {name: value for name, value in self._requests.item(row).items() if value is not None}
+        own = {name: cell for name, cell in self._requests.item(row).items() if not is_gap(cell)}
         options, usage = self._keywords | own, result["usage"]
         if any(name in options for name in CONSTRAINTS):  # version 0.1 gave those no error
             return False
