@@ -6,14 +6,21 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Any, BinaryIO, cast
+from typing import IO, Any, BinaryIO, cast
 
 import click
 
 from pyllama.cli import flags, terminal, text_files
 from pyllama.cli.flags import Command
 
-FILE = click.File("rb")
+
+class _File(click.File):
+    def convert(self, value: Any, *more: Any, **named: Any) -> IO[Any]:
+        """Windows' shells leave a ~ as it is, and so do others in --input=~/notes."""
+        return super().convert(os.path.expanduser(value), *more, **named)  # noqa: PTH111
+
+
+FILE = _File("rb")
 
 _PATIENCE = 2.0  # seconds, after which a pipe may be one that nobody will close
 
@@ -35,10 +42,15 @@ def piped(wanted: str) -> BinaryIO:
     return sys.stdin.buffer
 
 
+def with_stdin(files: Sequence[BinaryIO]) -> Sequence[BinaryIO]:
+    """For a - in place of the text."""
+    return files if sys.stdin.buffer in files else [sys.stdin.buffer, *files]
+
+
 def one_text(text: str | None, files: Sequence[BinaryIO], encoding: str, wanted: str) -> str:
     """The argument and then the files, with a blank line between each two."""
     if text == "-":
-        text, files = None, files or [sys.stdin.buffer]
+        text, files = None, with_stdin(files)
     if text is None:
         files = files or [piped(f"{wanted} or --input")]
     else:
@@ -51,9 +63,8 @@ def with_the_pipe(text: str, encoding: str) -> str:
     """As in `cat notes | pyllama run Summarize`."""
     if sys.stdin.isatty():
         return text
-    reminder = threading.Timer(
-        _PATIENCE, terminal.note, ["Waiting for the end of stdin. To skip it, add: < /dev/null"]
-    )
+    advice = f"Waiting for the end of stdin. To skip it, add: < {os.devnull}"
+    reminder = threading.Timer(_PATIENCE, terminal.note, [advice])
     reminder.start()
     try:
         read = text_files.whole(sys.stdin.buffer, encoding, "the input")

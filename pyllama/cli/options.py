@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from pyllama._base import checks
 from pyllama.cli import flags
 
 Keywords = dict[str, Any]
@@ -47,6 +48,10 @@ def _scaled_file(text: str) -> tuple[str, float]:
 
 def _list(_context: object, _option: object, values: tuple[str, ...]) -> list[str] | None:
     return [item.strip() for value in values for item in value.split(",")] or None
+
+
+def _output(_context: object, _option: object, name: str | None) -> Path | None:
+    return None if name in (None, "-") else checks.path("--output", name)
 
 
 threads_option = flags.count("--threads", "CPU threads.")
@@ -110,7 +115,7 @@ output_option = flags.one(
     "-o --output",
     "FILE",
     "Write here, in the format of its name, and resume what is there.",
-    callback=lambda _context, _option, name: None if name in (None, "-") else Path(name),
+    callback=_output,
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 

@@ -133,6 +133,14 @@ def test_a_json_array_holds_requests(batch, indent):
     assert (first["text"], second["prompt"]) == ("a", "Ho")
 
 
+def test_a_tilde_that_the_shell_has_left_means_home(batch, monkeypatch, tmp_path):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    Path("in").write_text("a")
+    assert batch("~/in", f"--output=~/{OUT}").status == 0
+    assert stored("prompt") == ["a"]
+
+
 def test_a_bad_flag_is_not_blamed_on_the_lines(batch):
     assert "--top-p must be" in batch("--top-p", 2, "--keep-going", stdin="a\nb").refusal
 

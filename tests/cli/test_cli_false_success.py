@@ -144,6 +144,17 @@ def test_run_reads_every_input_and_the_pipe(cli, tiny):
     Path("b").write_text("Second")
     assert answer("Sum", "-i", "a", "-i", "b") == answer("Sum\n\nFirst\n\nSecond")
     assert answer("Sum", stdin="First") == answer("Sum\n\nFirst") != answer("Sum")
+    assert answer("-", "-i", "a", stdin="Sum") == answer("Sum\n\nFirst")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "texts"),
+    [(["-i", "a"], ["tide", "gate"]), (["-i", "a", "-i", "-"], ["gate", "tide"])],
+)
+def test_a_dash_reads_the_pipe_once_beside_other_inputs(cli, inputs, texts):
+    Path("a").write_text("gate")
+    records = cli("embed", "-m", bert_file(), "--json", "-", *inputs, stdin="tide").records
+    assert [record["text"] for record in records] == texts
 
 
 def test_two_chats_do_not_erase_each_others_turns(llm, tmp_path, capsys):

@@ -1,6 +1,5 @@
 """The texts of an encoder's command: its arguments, and then the rows of its files."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -23,7 +22,7 @@ class Texts:
         wanted: str,
     ) -> None:
         if list(texts) == ["-"]:
-            texts, files = [], files or [sys.stdin.buffer]
+            texts, files = [], inputs.with_stdin(files)
         self.files = files or ([] if texts else [inputs.piped(f"{wanted} or --input")])
         if layout is None:
             for text in texts:
