@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, NamedTuple
 
-from pyllama.cli.versions import Unchanged
+from pyllama.cli.versions import Unchanged, path_of
 from pyllama.errors import InvalidArgumentError
 
 MAX_CHARACTERS = 2**26
@@ -61,8 +61,7 @@ def numbered(pieces: Iterator[str], encoding: str) -> Iterator[Line]:
 
 
 def name_of(file: BinaryIO) -> str:
-    name = getattr(file, "name", None)
-    return name if isinstance(name, str) and name != "<stdin>" else "the input"
+    return path_of(file) or "the input"
 
 
 def whole(file: BinaryIO, encoding: str, name: str) -> str:

@@ -22,12 +22,16 @@ class Version(NamedTuple):
         return cls(os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns)
 
 
+def path_of(file: BinaryIO) -> str | None:
+    name = getattr(file, "name", None)
+    return name if isinstance(name, str) and name != "<stdin>" else None
+
+
 class Unchanged:
     """A file that is rewritten while it is read gives lines of both versions, and some of neither."""
 
     def __init__(self, file: BinaryIO) -> None:
-        name = getattr(file, "name", None)
-        self._file, self._path = file, name if isinstance(name, str) and name != "<stdin>" else None
+        self._file, self._path = file, path_of(file)
         self._first = self._stamp()
 
     def require(self) -> None:
