@@ -38,7 +38,8 @@ def _names_to_check(breaks: Sequence[abi.Difference]) -> Iterator[str]:
         kind, name = difference.entry.split()
         owner, _, member = name.partition(".")
         if kind == "enum":
-            yield from [member or owner] if difference.new is None else []
+            if difference.new is None:
+                yield member or owner
         elif kind != "struct" or _type(difference.old) != _type(difference.new):
             yield owner  # a field's own name, such as `type`, would be found everywhere
 

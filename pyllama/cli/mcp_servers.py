@@ -70,8 +70,11 @@ def _read(file: str) -> dict[str, _Server]:
         raise InvalidArgumentError(
             f"{file}: {place}{': ' if place else ''}{problem['msg']}"
         ) from None
-    for name in (name for name, server in listed.items() if not (server.command or server.url)):
-        raise InvalidArgumentError(f"{file}: the server {name!r} has neither a command nor a url")
+    for name, server in listed.items():
+        if not (server.command or server.url):
+            raise InvalidArgumentError(
+                f"{file}: the server {name!r} has neither a command nor a url"
+            )
     return {name: server for name, server in listed.items() if not server.disabled}
 
 

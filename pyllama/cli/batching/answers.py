@@ -68,7 +68,8 @@ class Answering(Work):
     def _result(self, row: Row, outcome: Reply[Any] | Exception) -> Result:
         if isinstance(outcome, _A_ROWS_FAULT):
             result = {"error": row.blamed(self._requests.explained(outcome))}
-            return result | ({"finish_reason": "cancelled"} if type(outcome) is OutputError else {})
+            was_interrupted = isinstance(outcome, OutputError)  # as `LLM.map` says it at Ctrl-C
+            return result | ({"finish_reason": "cancelled"} if was_interrupted else {})
         if isinstance(outcome, Exception):
             raise outcome
         self.tokens += outcome.usage.completion_tokens

@@ -140,11 +140,8 @@ def _open(
         settings = {name: value for name, value in settings.items() if name in _PLACEMENT}
     elif llm_settings:
         raise click.UsageError(f"{keywords.flags_of(serve)[min(llm_settings)]} needs --model")
-    for role, kind in {
-        "embedder": pl.Embedder,
-        "reranker": pl.Reranker,
-        "speaker": pl.Speaker,
-    }.items():
+    kinds = {"embedder": pl.Embedder, "reranker": pl.Reranker, "speaker": pl.Speaker}
+    for role, kind in kinds.items():
         if (named := others[role]) is not None:
             task = kind(named, progress=terminal.shows_progress(), **settings)
             served |= {role: owned.enter_context(task), f"{role}_name": _name(named)}
@@ -158,9 +155,9 @@ def _open_chat(owned: ExitStack, sources: tuple[str, ...], settings: Keywords) -
     named = {_name(source): source for source in sources}
     if len(named) < len(set(sources)):
         raise click.UsageError("two models would have the same name: rename one of the files")
-    if len(named) > 1:
-        for name in sorted(settings.keys() & _OF_ONE_MODEL):
-            raise click.UsageError(f"{keywords.flags_of(serve)[name]} goes with a single --model")
+    if len(named) > 1 and (misplaced := settings.keys() & _OF_ONE_MODEL):
+        flag = keywords.flags_of(serve)[min(misplaced)]
+        raise click.UsageError(f"{flag} goes with a single --model")
     if len(named) > 1 or "idle_timeout" in settings:
         return {"llm": owned.enter_context(models.open_pool(named, **settings))}
     [(name, source)], progress = named.items(), terminal.shows_progress()

@@ -49,7 +49,10 @@ def tokenize(
         vocab = model.vocab
         if decode:
             text = vocab.decode(_ids(text), special=special)
-            terminal.show_json({"text": text}) if as_json else terminal.show(text)
+            if as_json:
+                terminal.show_json({"text": text})
+            else:
+                terminal.show(text)
             return
         tokens = vocab.encode(text, add_special=add_special, parse_special=special)
         if as_json:
