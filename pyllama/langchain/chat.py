@@ -15,14 +15,13 @@ from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableMap, RunnablePassthrough
 from langchain_core.runnables.config import get_config_list
 from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field
 
 from pyllama._base import checks
 from pyllama.core.model.adapters import scaled
 from pyllama.core.model.settings import TaskSettings
-from pyllama.errors import ContextFullError, InvalidArgumentError
-from pyllama.langchain import replies, structured
+from pyllama.errors import ContextFullError, InvalidArgumentError, UnsupportedError
+from pyllama.langchain import replies, schemas, structured
 from pyllama.langchain.messages import converted
 from pyllama.llm.keywords import ChatOptions, RenderOptions
 from pyllama.llm.llm import LLM
@@ -85,7 +84,8 @@ class ChatPyllama(BaseChatModel):
             raise InvalidArgumentError(f"{name} is a setting: pass settings={{{name!r}: ...}}")
         fields["options"] = {**(fields.get("options") or {}), **others}
         usual = {name: fields.get(name) for name in ("temperature", "max_tokens", "stop")}
-        Options().updated(usual | fields["options"], beside=[*names, "settings"])  # before the load
+        own = _translated(usual | fields["options"])
+        Options().updated(own, beside=[*names, "settings"])  # before the load
         fields["model"] = llm = _opened(model, settings or {})
         fields["profile"] = fields.get("profile") or {
             "max_input_tokens": llm.n_ctx,
@@ -117,7 +117,7 @@ class ChatPyllama(BaseChatModel):
             strict: True refuses a schema that cannot be enforced in full.
             **options: Other `ChatOptions`, such as `parallel_tool_calls`.
         """
-        described = [convert_to_openai_tool(tool, strict=strict) for tool in tools]
+        described = [schemas.tool_of(tool, strict) for tool in tools]
         if tool_choice is not None:
             options["tool_choice"] = tool_choice
         return self.bind(tools=described, **options)
@@ -137,7 +137,7 @@ class ChatPyllama(BaseChatModel):
 
         Args:
             schema: A pydantic model or dataclass, for instances; a TypedDict or JSON Schema, for plain
-                data; or None, for any object.
+                data; or None, for any object. One that lists its keys gets no others, unless it says so.
             method: All three hold the answer to the schema. `"json_mode"` leaves it out of the prompt.
             include_raw: Give a dict of the message as `raw`, `parsed` and `parsing_error`.
             strict: Changes nothing, since the schema always holds.
@@ -147,9 +147,10 @@ class ChatPyllama(BaseChatModel):
             options = {"show_schema": False, **options}
         shape = structured.shape_of(structured.ANY_OBJECT if schema is None else schema)
         parser = structured.ValueParser(shape=shape)
+        traced = schema if schemas.is_traceable(schema) else shape.document
         asking = self.bind(
             schema=shape.document,
-            ls_structured_output_format={"kwargs": {"method": method}, "schema": schema},
+            ls_structured_output_format={"kwargs": {"method": method}, "schema": traced},
             **options,
         )
         if not include_raw:
@@ -269,15 +270,24 @@ class ChatPyllama(BaseChatModel):
 
     def _options(self, stop: list[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
         usual = {"temperature": self.temperature, "max_tokens": self.max_tokens, "stop": self.stop}
-        own, call = _stated(usual) | _stated(self.options), _stated({"stop": stop, **given})
-        call.pop("stream", None)  # LangChain has chosen by now
-        if "response_format" in call:
-            call["schema"] = structured.schema_for(call.pop("response_format"))
-        if "tools" in call:
-            call["tools"] = list(map(convert_to_openai_tool, call["tools"]))
-        if isinstance(choice := call.get("tool_choice"), str | bool):
-            call["tool_choice"] = _TOOL_CHOICES.get(choice, choice)
-        return dict(Options(_stated(call)).over(Options(own)).keywords)
+        own = _translated(_stated(usual) | _stated(self.options))
+        call = _translated({"stop": stop, **given})
+        return dict(Options(call).over(Options(own)).keywords)
+
+
+def _translated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """From LangChain's forms of the options to those of `LLM.chat`."""
+    options = _stated(given)
+    options.pop("stream", None)  # LangChain chooses
+    if (count := options.pop("n", 1)) != 1:
+        raise UnsupportedError(f"n={count!r} is not supported: repeat the input in a batch")
+    if "response_format" in options:
+        options["schema"] = structured.schema_for(options.pop("response_format"))
+    if "tools" in options:
+        options["tools"] = list(map(schemas.tool_of, checks.items("tools", options["tools"])))
+    if isinstance(choice := options.get("tool_choice"), str | bool):
+        options["tool_choice"] = _TOOL_CHOICES.get(choice, choice)
+    return _stated(options)
 
 
 def _opened(model: LLM | Source | Model, settings: Mapping[str, Any]) -> LLM:

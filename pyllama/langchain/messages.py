@@ -16,7 +16,8 @@ from langchain_core.messages import (
 from pyllama.chat.messages import Json, Message
 from pyllama.errors import UnsupportedError
 
-_MEDIA = ("image", "audio", "video")
+_BLOCKS = ("text", "text-plain", "file", "image_url", "image", "audio", "video")
+_PAYLOADS = {"text", "base64", "url", "file_id", "image_url", "video"}
 # Calls are read from `tool_calls`. The rest is another provider's record of its own work.
 _NOT_SAID = (
     "tool_call",
@@ -86,7 +87,8 @@ def _blocks(message: BaseMessage) -> list[Mapping[str, Any]]:
 
 
 def _tool_part(name: str, block: Mapping[str, Any]) -> Json:
-    if block.get("type") in ("text", "text-plain", "file", "image_url", *_MEDIA):
+    """A tool's own data may have such a type too, as the entries of a folder do."""
+    if block.get("type") in _BLOCKS and block.keys() & _PAYLOADS:
         return _part(name, block)
     return {"type": "text", "text": json.dumps(block, ensure_ascii=False, default=str)}
 

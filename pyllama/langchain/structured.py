@@ -8,13 +8,13 @@ from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import BaseCumulativeTransformOutputParser
 from langchain_core.outputs import ChatGeneration, Generation
-from langchain_core.utils.function_calling import convert_to_json_schema
 from langchain_core.utils.json import parse_partial_json
 from langchain_core.utils.pydantic import is_basemodel_subclass
 from typing_extensions import is_typeddict
 
 from pyllama._base import checks
 from pyllama.chat.schemas.schema import schema_of
+from pyllama.langchain import schemas
 
 ANY_OBJECT = {"type": "object"}
 
@@ -29,11 +29,11 @@ class Shape(NamedTuple):
 
 def shape_of(source: Any) -> Shape:
     if is_basemodel_subclass(source) and not issubclass(source, pydantic.BaseModel):  # version 1
-        return Shape(source.schema(), source.parse_raw, is_data=False)
+        return Shape(schemas.as_a_type(source.schema()), source.parse_raw, is_data=False)
     if isinstance(source, Mapping):
-        source = _unwrapped(source)
-    elif is_typeddict(source):  # LangChain reads defaults and descriptions from `Annotated`
-        source = convert_to_json_schema(source)
+        source = schemas.as_a_type(schema_of("schema", _unwrapped(source)).whole)
+    elif is_typeddict(source):
+        source = schemas.of_typed_dict(source)
     schema = schema_of("schema", source)
     return Shape(schema.whole, schema.load, isinstance(source, Mapping))
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import io
+import json
 import operator
 import threading
 from dataclasses import dataclass
@@ -135,6 +136,24 @@ def test_a_call_s_options_replace_the_model_s():
     assert first == {"stop": ("x",), "choices": ("a",), "top_k": 3}
     assert second == {"stop": ("y",), "regex": "b", "top_k": 3}
     assert third["tool_choice"] == "required" and "choices" not in third
+
+
+def test_the_constructor_takes_langchain_s_forms_as_a_call_does():
+    chat = saying(call("remove", path="a"), tools=[remove], tool_choice="any", n=1)
+    assert chat.invoke("?", n=1).tool_calls[0]["args"] == {"path": "a"}
+    assert chat.model.requests[0].options["tool_choice"] == "required"
+    with pytest.raises(pl.UnsupportedError, match="n=2"):
+        chat.invoke("?", n=2)
+    with pytest.raises(AssertionError, match="do not allow"):
+        saying("Prose", response_format={"type": "json_object"}).invoke("?")
+
+
+def test_a_tool_s_data_may_have_the_type_of_a_block():
+    listing = [{"type": "file", "name": "a.txt"}, {"type": "image", "name": "b.png"}]
+    chat = saying("Seen.")
+    said = AIMessage("", tool_calls=[{"id": "1", "name": "list", "args": {}}])
+    chat.invoke([HumanMessage("?"), said, ToolMessage(listing, tool_call_id="1")])
+    assert all(json.dumps(entry) in chat.model.requests[0].prompt for entry in listing)
 
 
 def test_a_configured_copy_shares_the_model():
