@@ -475,6 +475,85 @@ def test_reasoning_stays_in_the_content_unless_a_form_is_asked_for():
     assert json.loads(message(result)["content"]) == {"city": "Oslo"}
 
 
+@pytest.mark.parametrize(
+    ("name", "opening"), [("Qwen-Qwen3-0.6B", "<think>\n"), ("Qwen3.5-4B", "")]
+)
+def test_an_earlier_turns_reasoning_is_left_to_the_template(name, opening):
+    template = (UPSTREAM / f"models/templates/{name}.jinja").read_text("utf-8")
+    llama = opened(tiny_model("llama", vocab="qwen2", template=template, extra_tokens=THINKING))
+    said = {"role": "assistant", "content": f"{opening}Hm.\n</think>\n\nYes"}
+    llama.create_chat_completion([*HELLO, said, *HELLO], max_tokens=1)
+    assert "assistant\nYes<|im_end|>" in prompt_of(llama)
+    llama.create_chat_completion([*HELLO, said, {"role": "tool", "content": "3"}], max_tokens=1)
+    assert "assistant\n<think>\nHm.\n</think>\n\nYes<|im_end|>" in prompt_of(llama)
+
+
+def test_a_templates_own_roles_and_a_tools_data_are_read(llama):
+    prompts = []
+    for speaker, tool, result in [
+        ("assistant", "tool", '{"é": 3}'),
+        ("model", "ipython", {"é": 3}),
+    ]:
+        said = [{"role": speaker, "content": "Wait"}, {"role": tool, "content": result}]
+        llama.create_chat_completion([*HELLO, *said], max_tokens=1)
+        prompts.append(prompt_of(llama))
+    assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"oneOf": [CITY, {**CITY, "title": "Twin"}]},
+        {**CITY, "properties": {"city": {"const": "Oslo", "format": "path"}}},
+        {**CITY, "propertyNames": {"enum": ["city"]}},
+        {"properties": CITY["properties"], "required": ["city"]},
+    ],
+)
+def test_a_schema_is_read_as_the_original_reads_it(llama, schema):
+    quotes = dict.fromkeys(
+        spelled(llama._engine.vocab, '"'), 99
+    )  # which tempt it to write a string
+    form = {"type": "json_object", "schema": schema}
+    options = {"response_format": form, "logit_bias": quotes, "max_tokens": 40}
+    result = llama.create_chat_completion(HELLO, temperature=0, **options)
+    assert json.loads(message(result)["content"]) == {"city": "Oslo"}
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda llama, **k: llama("Hello", **k),
+        lambda llama, **k: llama.create_chat_completion(HELLO, **k),
+    ],
+)
+def test_a_stream_that_is_left_has_moved_the_sequence(llama, ask):
+    llama("Before", max_tokens=1)
+    stream = ask(llama, stream=True, **GREEDY)
+    next(stream)
+    stream.close()
+    assert "Hello" in prompt_of(llama) and "Before" not in prompt_of(llama)
+
+
+def test_max_tokens_is_any_number(llama):
+    def written(most):
+        return llama([500] * 505, max_tokens=most, logit_bias={500: 99})["usage"][
+            "completion_tokens"
+        ]
+
+    assert list(map(written, (512 / 256, 2**63, float("inf")))) == [2, 7, 7]
+
+
+def test_a_formatter_takes_the_originals_keywords():
+    template = "{{ messages[0].content }}{% if add_generation_prompt %} Go{% endif %}"
+    formatter = llama_chat_format.Jinja2ChatFormatter(
+        template, "END", "", add_generation_prompt=False, stop_token_ids=[500]
+    )
+    llama = opened(chat_handler=formatter.to_chat_handler())
+    [choice] = llama.create_chat_completion(HELLO, logit_bias={500: 99}, **GREEDY)["choices"]
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
+    assert prompt_of(llama) == "<s> Hello"
+
+
 def test_a_streamed_call_joins_to_the_whole(llama):
     options = {"tools": [TOOL], "tool_choice": TOOL, "temperature": 0}
     [whole] = message(llama.create_chat_completion(HELLO, **options))["tool_calls"]

@@ -1,6 +1,7 @@
 """`create_chat_completion`."""
 
 import functools
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,29 +9,33 @@ import pyllama as pl
 from pyllama._base import checks
 from pyllama.compat.llama_cpp.completions import Call, likeliest, text_of, usage
 from pyllama.compat.llama_cpp.llama_chat_format import Format
-from pyllama.compat.llama_cpp.llama_grammar import closed
+from pyllama.compat.llama_cpp.llama_grammar import as_meant
 from pyllama.compat.llama_cpp.llama_types import Json
 from pyllama.compat.llama_cpp.loading import Engine, value_errors
 
 # Applications keep their own fields in messages, which templates pass over.
 _FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
+_ROLES = {"model": "assistant", "ipython": "tool"}  # as Gemma's and Llama's templates name them
 
 
 class Chat:
     def __init__(self, call: Call, form: Format) -> None:
         self._call, given = call, call.given
         self._messages = _messages(given["messages"])
+        _set_reasoning_apart(self._messages, call.engine.llm, form)
         tools, schema = _tools(given), _schema(given["response_format"])
         is_named = isinstance(tools.get("tool_choice"), Mapping)
         self._has_old_form = is_named or bool(given["functions"])
         # A program that asks for a form parses all of `content`, so no reasoning may be in it.
         has_form = is_named or schema is not None or given["grammar"] is not None
         shown = {"template": form.template, "show_schema": False, **tools}
+        shown["add_generation_prompt"] = form.opens_a_turn
         shown |= {"thinking": False} if has_form else {}
         self._prompt = functools.cache(
             functools.partial(_tokens, call.engine, self._messages, shown)
         )
         self._options = call.options(self._prompt, form.stops) | shown
+        self._options["stop_token_ids"] = form.stop_tokens
         self._options["split_reasoning"] = has_form
         self._options["logprobs"] = given["top_logprobs"] if given["logprobs"] else None
         if schema is not None:
@@ -58,6 +63,7 @@ class Chat:
 
         tokens: list[int] = []
         with value_errors(), llm.stream_chat(self._messages, **self._options) as stream:
+            self._call.follow(self._prompt, tokens)
             yield result({"role": "assistant"})
             for chunk in stream:
                 tokens += chunk.tokens
@@ -115,7 +121,12 @@ def _messages(given: Any) -> list[Json]:
             unanswered = list(message["tool_calls"])
         else:
             message.setdefault("content", "")
-        if message.get("role") == "function":
+        if isinstance(role := message.get("role"), str):
+            message["role"] = role = _ROLES.get(role, role)
+        if role in ("tool", "function") and isinstance(message.get("content"), dict | int | float):
+            result = checks.json_data(f"messages[{index}].content", message["content"])
+            message["content"] = json.dumps(result, ensure_ascii=False)
+        if role == "function":
             message["role"] = "tool"
             named = (c for c in unanswered if c["function"]["name"] == message.get("name"))
             if answered := next(named, None):
@@ -123,6 +134,22 @@ def _messages(given: Any) -> list[Json]:
                 message["tool_call_id"] = answered.get("id")
         messages.append(message)
     return messages
+
+
+def _set_reasoning_apart(messages: list[Json], llm: pl.LLM, form: Format) -> None:
+    """Replies come back with it in `content`, where a template sees no markup and cannot drop it."""
+    replies = [
+        m for m in messages if m.get("role") == "assistant" and isinstance(m.get("content"), str)
+    ]
+    syntax = llm.render("Hi", template=form.template).reply_format if replies else None
+    if not (syntax and syntax.reasoning_ends):
+        return
+    start, end = syntax.reasoning_start.strip(), syntax.reasoning_ends[0].strip()
+    for reply in replies:
+        thought, found, answer = reply["content"].lstrip().partition(end)
+        if found and (syntax.reasoning_is_open or thought.startswith(start)):
+            reply["content"] = answer.lstrip("\n")
+            reply.setdefault("reasoning_content", thought.removeprefix(start).strip("\n"))
 
 
 def _tools(given: Json) -> Json:
@@ -147,4 +174,4 @@ def _schema(form: Any) -> Any:
         raise checks.invalid(
             "response_format's type", '"text", "json_object" or "json_schema"', kind
         )
-    return closed(form.get("json_schema", form).get("schema") or {"type": "object"})
+    return as_meant(form.get("json_schema", form).get("schema") or {"type": "object"})

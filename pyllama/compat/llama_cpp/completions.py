@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,10 @@ class Call:
     def options(self, prompt: Prompt, stops: Sequence[str] = ()) -> Json:
         stop, most = self.given["stop"] or [], self.given["max_tokens"]
         stop = [stop] if isinstance(stop, str) else checks.items("stop", stop)
+        if isinstance(
+            most, int | float
+        ):  # programs pass `n_ctx / 2`, or `sys.maxsize` for no limit
+            most = math.ceil(min(most, checks.INT32_MAX)) if most > 0 else 0
         most = 0 if most is None else checks.integer("max_tokens", most, -checks.INT32_MAX)
         return {
             # A whole Sampler, since the file's own recommendations must not apply.
@@ -57,6 +62,10 @@ class Call:
         if _MARK not in text or _MARK.encode() in spelling(self.engine.vocab, tokens):
             return text
         return text.replace(_MARK, "")
+
+    def follow(self, prompt: Prompt, tokens: list[int]) -> None:
+        """Have the history grow with a stream's `tokens`, since its reader may leave at any time."""
+        self.history.read = lambda: [*prompt(), *tokens[:-1]]
 
     def remember(self, prompt: Prompt, tokens: list[int], reply: pl.Reply[Any] | None) -> str:
         """Move the history on, and give the `finish_reason`. A criterion leaves no `reply`."""
@@ -126,6 +135,7 @@ class Completion:
     def streamed(self) -> Iterator[Json]:
         tokens: list[int] = []
         with value_errors(), self._llm.stream_complete(self._source, **self._options) as stream:
+            self._call.follow(self._tokens.copy, tokens)
             for chunk in _chunks(stream):
                 tokens += chunk.tokens
                 text = self._call.legible(chunk.text, tokens)

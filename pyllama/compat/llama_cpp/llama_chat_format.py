@@ -16,6 +16,8 @@ class Format(NamedTuple):
     template: str | None
     stops: Sequence[str] = ()
     """For a model in whose vocabulary the end of a turn is plain text."""
+    stop_tokens: Sequence[int] | None = None
+    opens_a_turn: bool = True
 
 
 _CHATML = Format("chatml", ["<|im_end|>"])
@@ -41,6 +43,8 @@ class Jinja2ChatFormatter:
     template: str
     eos_token: str
     bos_token: str
+    add_generation_prompt: bool = True
+    stop_token_ids: Sequence[int] | None = None
 
     def to_chat_handler(self) -> "Jinja2ChatFormatter":
         return self
@@ -93,7 +97,8 @@ def default_name(metadata: Mapping[str, Any]) -> str:
 
 def format_of(name: str | None, handler: object, metadata: Mapping[str, Any]) -> Format:
     if isinstance(handler, Jinja2ChatFormatter):
-        return Format(handler.template, [handler.eos_token])
+        stops = [handler.eos_token], handler.stop_token_ids
+        return Format(handler.template, *stops, handler.add_generation_prompt)
     if isinstance(handler, MTMDChatHandler):
         name = OWN if default_name(metadata) == OWN else handler.fallback or OWN
     elif not (handler is None or callable(handler)):

@@ -13,6 +13,23 @@ from pyllama._base.reprs import described
 from pyllama.chat.schemas.forms import rewritten
 from pyllama.errors import InvalidArgumentError
 
+_FORMATS = (
+    "date",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "time",
+    "uri",
+    "uuid",
+)
+_UNHEEDED = {
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames"),
+    *("dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
+}
+
 
 @dataclass(frozen=True, repr=False)
 class LlamaGrammar:
@@ -49,7 +66,21 @@ def constraint_of(grammar: LlamaGrammar | None) -> dict[str, Any]:
         return {}
     checks.instance("grammar", grammar, LlamaGrammar, "a LlamaGrammar")
     gbnf, schema = grammar._gbnf, grammar._schema  # noqa: SLF001
-    return {"grammar": gbnf} if schema is None else {"schema": closed(schema)}
+    return {"grammar": gbnf} if schema is None else {"schema": as_meant(schema)}
+
+
+def as_meant(schema: Any) -> Any:
+    """As the original reads a schema: it passes over what no grammar can enforce."""
+
+    def read(node: dict[str, Any]) -> dict[str, Any]:
+        if "oneOf" in node and "anyOf" not in node:
+            node["anyOf"] = node.pop("oneOf")
+        if "properties" in node:
+            node.setdefault("type", "object")
+        unheeded = _UNHEEDED if node.get("format") in _FORMATS else {*_UNHEEDED, "format"}
+        return {key: value for key, value in node.items() if key not in unheeded}
+
+    return closed(rewritten(checks.json_data("the schema", schema), read))
 
 
 def closed(schema: Any) -> Any:
@@ -64,7 +95,7 @@ def closed(schema: Any) -> Any:
         merged.append(len(parts) > 1 or len(node.get("allOf", ())) > 1)
         return {"additionalProperties": False, **node} if _lists_its_keys(node) else node
 
-    result = rewritten(checks.json_data("the schema", schema), close)
+    result = rewritten(schema, close)
     return schema if any(merged) else result
 
 
