@@ -137,6 +137,19 @@ def test_git_gives_the_pinned_commit_whatever_its_line_ends(pin, source, upstrea
 
 
 @needs_git
+def test_a_build_in_a_git_hook_leaves_that_repository_alone(pin, source, monkeypatch):
+    pin = committed(pin, source)
+    (source / "LICENSE").write_text("A later commit")
+    committed(pin, source)
+    staged = (index := source / ".git" / "index").read_bytes()
+    monkeypatch.setenv("GIT_DIR", str(index.parent))
+    monkeypatch.setenv("GIT_INDEX_FILE", str(index))
+
+    assert files_in(vendor.ensure(pin)) == FILES
+    assert index.read_bytes() == staged
+
+
+@needs_git
 def test_a_commit_with_a_wrong_digest_is_refused(pin, source, upstream, private_cache):
     (source / "LICENSE").write_text("Edited")
 
