@@ -8,7 +8,6 @@ import json
 import os
 import pkgutil
 import reprlib
-import resource
 import shutil
 import signal
 import sys
@@ -32,8 +31,8 @@ TARGETS = {
     "projector": ("targets:ProjectorFiles", 12),
     "cache-entry": ("kept_files:CacheEntries", 40),
     "conversation-options": ("kept_files:ConversationOptions", 60),
-    "peft": ("kept_files:PeftFolders", 60),
-    "split-lora": ("kept_files:SplitLoras", 40),
+    "peft": ("adapter_files:PeftFolders", 60),
+    "split-lora": ("adapter_files:SplitLoras", 40),
     "sound": ("media_files:Sounds", 60),
     "image": ("media_files:Images", 150),
     "video": ("media_files:Videos", 40),
@@ -60,9 +59,8 @@ def outcomes(kind, numbers):
             os.close(writer)
             with os.fdopen(reader) as lines:
                 while numbers:
-                    damage = json.loads(
-                        lines.readline()
-                    )  # if it cannot write one, that ends the run
+                    # If it cannot write a mutant, that ends the run.
+                    damage = json.loads(lines.readline())
                     number, numbers, outcome = numbers[0], numbers[1:], lines.readline().strip()
                     if outcome not in ("loaded", "refused"):
                         outcome = f"{number}: {outcome or _DIED}, after {damage}"
@@ -73,6 +71,8 @@ def outcomes(kind, numbers):
 
 
 def _work(kind, numbers, folder, pipe):
+    import resource  # Windows has none, and must still read TARGETS
+
     try:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import sys
 
 import numpy as np
 import PIL.Image
@@ -36,6 +37,7 @@ class Sounds:
     )
 
     def __init__(self):
+        sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)  # for the worker's own traceback
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # libsndfile's MP3 decoder complains there
         self._llm = pl.LLM(sound_model("llama"), projector=tiny_projector("audio"), threads=1)
         self._files = {}

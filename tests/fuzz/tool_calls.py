@@ -82,16 +82,12 @@ class Schemas:
         return [self.notation, *notes]
 
     def use(self, random, path):
-        llm, schema = (
-            open_llm(self.notation or NOTATIONS[0]),
-            json.loads(path.read_text()),
-        )
+        llm, schema = open_llm(self.notation or NOTATIONS[0]), json.loads(path.read_text())
         options = {"thinking": False, "max_tokens": 250, "seed": 0}
         if self.notation is None:
             reply = clearly(llm.chat, "Hi", schema=schema, **options)
-            assert reply.finish_reason == "length" or not reply.error or _is_uncheckable(reply), (
-                reply
-            )
+            if reply.finish_reason != "length":
+                assert not reply.error or _is_uncheckable(reply), reply
             return
         tool = {"name": "act", "parameters": schema, "strict": random.random() < 0.5}
         reply = clearly(llm.chat, "Hi", tools=[tool], tool_choice="act", **options)
