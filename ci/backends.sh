@@ -15,7 +15,8 @@ vulkan() {
   if [[ -z ${VULKAN_SDK:-} ]]; then  # Debian 12's headers are too old
     export VULKAN_SDK=$PYLLAMA_CACHE/vulkan-sdk
     [[ -d $VULKAN_SDK ]] ||
-      micromamba create -y -p "$VULKAN_SDK" -c conda-forge libvulkan-headers libvulkan-loader spirv-headers
+      micromamba create --yes --quiet --prefix "$VULKAN_SDK" --override-channels --channel conda-forge \
+        libvulkan-headers libvulkan-loader spirv-headers
   fi
   has_gpu || export GGML_VK_VISIBLE_DEVICES=0  # or the engine passes over a software driver
   export GGML_VK_DISABLE_F16=1  # so that it can be held to the CPU's numbers

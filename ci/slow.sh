@@ -10,7 +10,7 @@ python build.py native
 
 original=$(mktemp -d)
 trap 'rm -rf "$original"' EXIT
-micromamba create --yes --quiet --prefix "$original/env" --channel conda-forge \
+micromamba create --yes --quiet --prefix "$original/env" --override-channels --channel conda-forge \
   llama-cpp-python 'llama.cpp=*=cpu*' jinja2
 export LLAMA_CPP_PYTHON=$original/env/bin/python
 
