@@ -8,9 +8,8 @@ from langchain_core.utils.function_calling import convert_to_json_schema, conver
 from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict
 
 from pyllama.chat.schemas import from_types
-from pyllama.chat.schemas.forms import Node, rewritten
+from pyllama.chat.schemas.forms import Node, is_in_parts, rewritten
 
-_COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _PLAIN = (str, int, float, list, dict, Enum, type(None))
 
 
@@ -45,27 +44,20 @@ def is_traceable(source: Any) -> bool:
 
 
 def as_a_type(document: Node) -> Node:
-    """Agents send a type as pydantic's plain JSON Schema, which allows keys that it does not list.
+    """Agents send a type as pydantic's plain JSON Schema, which allows keys that it does not list."""
+    return document if is_in_parts(document) else rewritten(document, _finished)
 
-    Where an object is put together from parts, closing each would have it forbid the rest.
-    """
-    merged: list[bool] = []
 
-    def finish(node: Node) -> Node:
-        listed, choices = node.get("properties"), node.get("anyOf", ())
-        is_joined = listed is not None and bool(node.keys() & _COMBINING)
-        merged.append(is_joined or len(node.get("allOf", ())) > 1)
-        is_plain = (
-            listed != {}
-            and set(node.get("required", ())) <= set(listed or ())
-            and "minProperties" not in node
-            and ("oneOf" in node or "discriminator" not in node)
-            and all(isinstance(choice, dict) for choice in choices)
-        )
-        return from_types.finished(node) if is_plain else node
-
-    finished: Node = rewritten(document, finish)
-    return document if any(merged) else finished
+def _finished(node: Node) -> Node:
+    listed = node.get("properties")
+    is_as_pydantic_writes = (
+        listed != {}
+        and set(node.get("required", ())) <= set(listed or ())
+        and "minProperties" not in node
+        and ("oneOf" in node or "discriminator" not in node)
+        and all(isinstance(choice, dict) for choice in node.get("anyOf", ()))
+    )
+    return from_types.finished(node) if is_as_pydantic_writes else node
 
 
 class _Generator(from_types.Generator):

@@ -365,15 +365,15 @@ def test_a_grammar_file_as_windows_saves_it(llama, tmp_path):
 
 
 def test_only_objects_that_stand_alone_are_closed():
-    nested = llama_grammar.closed({"type": "array", "items": CITY})
+    nested = llama_grammar.as_meant({"type": "array", "items": CITY})
     assert nested["items"]["additionalProperties"] is False
     for kept in (
-        {"allOf": [CITY, {"properties": {"year": {}}}]},
+        {"allOf": [CITY, {"type": "object", "properties": {"year": {}}}]},
         {**CITY, "additionalProperties": True},
         {**CITY, "required": ["year"]},
         {"type": "object"},
     ):
-        assert llama_grammar.closed(kept) == kept
+        assert llama_grammar.as_meant(kept) == kept
 
 
 @pytest.mark.parametrize("logits_all", [False, True])

@@ -25,7 +25,6 @@ BEYOND_SMOLLM = {
     "test_tool_calling_async": "it calls twice, with wrong numbers",
     "test_tool_calling_with_no_arguments": "it calls twice",
     "test_agent_loop": "it calls no tool unless it must",
-    "test_structured_output_optional_param": "it copies an open schema's keywords, and runs on",
 }
 
 

@@ -12,7 +12,6 @@ from pyllama.runtime.constraints.json_place import needs_watching
 
 WHOLE = "#/$defs/whole"
 _SPACES = {"item_separator": ", ", "key_separator": ": "}
-_COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _STRUCTURE = {
     *("type", "properties", "required", "additionalProperties", "items", "prefixItems"),
     *("anyOf", "allOf", "$ref", "$defs", "definitions"),
@@ -58,9 +57,9 @@ def arguments_of(text: str) -> Arguments:
     unenforced = "it has uniqueItems, or a bound beyond 2**53" if needs_watching(given) else ""
     if "object" not in given.get("type", "object"):
         unenforced = "its parameters are not of type object"
-    if _can_close(given):
+    if not forms.is_in_parts(given):
         given = rewritten(given, _closed)
-        if not given.keys() & {*_COMBINING, "patternProperties", "minProperties", "required"}:
+        if not given.keys() & {*forms.COMBINING, "patternProperties", "minProperties", "required"}:
             given.setdefault("additionalProperties", False)
     exact = rewritten(rewritten(given, forms.enforceable), _movable) | {"type": "object"}
     for root in (exact, None):
@@ -82,16 +81,6 @@ def _problem(schema: Node, beside: Node | None = None) -> str:
     except InvalidArgumentError as error:
         return str(error)
     return guidance.problem_with(f"start: {_lark(schema | (beside or {}))}")
-
-
-def _can_close(schema: Node) -> bool:
-    """Not if an object's properties may be listed in several places."""
-    nodes: list[Node] = []
-    rewritten(schema, lambda node: nodes.append(node) or node)  # type: ignore[func-returns-value]
-    return not any(
-        len(node.get("allOf", ())) > 1 or ("properties" in node and node.keys() & _COMBINING)
-        for node in nodes
-    )
 
 
 def _closed(node: Node) -> Node:

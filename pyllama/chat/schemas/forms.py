@@ -8,6 +8,7 @@ from typing import Any
 from pyllama.chat.schemas import spellings
 
 Node = dict[str, Any]
+COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 
 _IN_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _IN_LISTS = ("prefixItems", "anyOf", "oneOf", "allOf", "items")
@@ -31,6 +32,19 @@ def rewritten(schema: Any, change: Callable[[Node], Node]) -> Any:
         elif key in _ALONE:
             node[key] = rewritten(inner, change)
     return change(node)
+
+
+def is_in_parts(schema: Any) -> bool:
+    """Whether an object's properties may be listed in several places. Closed, each forbids the rest."""
+    joins: list[bool] = []
+
+    def note(node: Node) -> Node:
+        is_joined = "properties" in node and bool(node.keys() & COMBINING)
+        joins.append(is_joined or len(node.get("allOf", ())) > 1)
+        return node
+
+    rewritten(schema, note)
+    return any(joins)
 
 
 def modern(node: Node) -> Node:

@@ -230,7 +230,7 @@ def _place(node: Node, path: list[str | int], value: Node, is_required: bool) ->
         _place(inner, rest, value, is_required)
 
 
-def portable(hint: Any, done: dict[type, Any]) -> Any:
+def portable(hint: Any, done: dict[type, Any], owner: type | None = None) -> Any:
     """Before Python 3.12, pydantic takes only typing_extensions' TypedDict, so typing's is rebuilt."""
     if sys.version_info >= (3, 12):
         return hint
@@ -239,13 +239,23 @@ def portable(hint: Any, done: dict[type, Any]) -> Any:
             hints = typing.get_type_hints(hint, localns={hint.__name__: hint}, include_extras=True)
             rebuilt = done[hint] = typing_extensions.TypedDict(hint.__name__, hints)  # type: ignore[operator]
             rebuilt.__doc__, rebuilt.__required_keys__ = hint.__doc__, hint.__required_keys__
-            rebuilt.__annotations__.update({key: portable(h, done) for key, h in hints.items()})
+            rebuilt.__annotations__.update({k: portable(h, done, hint) for k, h in hints.items()})
         return done[hint]
     inner = getattr(hint, "__args__", ()) if typing.get_origin(hint) else ()
-    if (changed := tuple(portable(argument, done) for argument in inner)) == inner:
+    read = (_read(each, owner) for each in inner) if isinstance(hint, types.GenericAlias) else inner
+    if (changed := tuple(portable(argument, done, owner) for argument in read)) == inner:
         return hint
     if isinstance(hint, types.UnionType):
         return typing.Union[changed]  # noqa: UP007
     if isinstance(hint, types.GenericAlias):
         return types.GenericAlias(typing.cast(type, hint.__origin__), changed)
     return hint.copy_with(changed)
+
+
+def _read(argument: Any, owner: type | None) -> Any:
+    """Python 3.10 leaves the name in `list["Name"]` as text."""
+    if not (owner and isinstance(argument, str)):
+        return argument
+    holder = types.SimpleNamespace(__annotations__={"it": argument})
+    names = vars(sys.modules[owner.__module__]), {owner.__name__: owner}
+    return typing.get_type_hints(holder, *names, include_extras=True)["it"]

@@ -35,9 +35,8 @@ class Call:
     def options(self, prompt: Prompt, stops: Sequence[str] = ()) -> Json:
         stop, most = self.given["stop"] or [], self.given["max_tokens"]
         stop = [stop] if isinstance(stop, str) else checks.items("stop", stop)
-        if isinstance(
-            most, int | float
-        ):  # programs pass `n_ctx / 2`, or `sys.maxsize` for no limit
+        # Programs pass `n_ctx / 2`, or `sys.maxsize` for no limit.
+        if isinstance(most, int | float):
             most = math.ceil(min(most, checks.INT32_MAX)) if most > 0 else 0
         most = 0 if most is None else checks.integer("max_tokens", most, -checks.INT32_MAX)
         return {

@@ -10,20 +10,12 @@ from typing import Any
 
 from pyllama._base import checks
 from pyllama._base.reprs import described
-from pyllama.chat.schemas.forms import rewritten
+from pyllama.chat.schemas.forms import is_in_parts, rewritten
 from pyllama.errors import InvalidArgumentError
 
 _FORMATS = (
-    "date",
-    "date-time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "time",
-    "uri",
-    "uuid",
+    *("date", "date-time", "duration", "time"),
+    *("email", "hostname", "ipv4", "ipv6", "uri", "uuid"),
 )
 _UNHEEDED = {
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames"),
@@ -80,25 +72,12 @@ def as_meant(schema: Any) -> Any:
         unheeded = _UNHEEDED if node.get("format") in _FORMATS else {*_UNHEEDED, "format"}
         return {key: value for key, value in node.items() if key not in unheeded}
 
-    return closed(rewritten(checks.json_data("the schema", schema), read))
+    schema = rewritten(checks.json_data("the schema", schema), read)
+    return schema if is_in_parts(schema) else rewritten(schema, _closed)
 
 
-def closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others, unless the schema says that it may.
-
-    Where an object is put together from parts, that would have each part forbid the rest.
-    """
-    merged: list[bool] = []
-
-    def close(node: dict[str, Any]) -> dict[str, Any]:
-        parts = node.keys() & {"properties", "allOf", "anyOf", "oneOf", "$ref"}
-        merged.append(len(parts) > 1 or len(node.get("allOf", ())) > 1)
-        return {"additionalProperties": False, **node} if _lists_its_keys(node) else node
-
-    result = rewritten(schema, close)
-    return schema if any(merged) else result
-
-
-def _lists_its_keys(node: dict[str, Any]) -> bool:
+def _closed(node: dict[str, Any]) -> dict[str, Any]:
+    """An object that lists its properties gets no others, unless the schema says that it may."""
     listed = node.get("properties")
-    return bool(listed) and all(key in node["properties"] for key in node.get("required", ()))
+    lists_its_keys = listed and all(key in listed for key in node.get("required", ()))
+    return {"additionalProperties": False, **node} if lists_its_keys else node
