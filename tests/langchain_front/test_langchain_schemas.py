@@ -34,7 +34,7 @@ class Partial(TypedDict):
 
 
 class Tree(TypedDict):
-    children: "list[Tree]"
+    children: list["Tree"]
 
 
 class Cat(pydantic.BaseModel):
