@@ -45,20 +45,21 @@ def require_suited_cards() -> None:
 
 
 def definitions(links: Path) -> dict[str, Path]:
-    """PyPI's layout has no lib64 and no unversioned names, so CMake gets a tree of links."""
+    """PyPI's layout has no unversioned names, so CMake gets a tree of links."""
     if not (nvcc := _own_nvcc()):
         return {}
     toolkit = nvcc.parents[1]
     if nvcc.suffix != ".exe":
         shutil.rmtree(links, ignore_errors=True)
-        (links / "lib64").mkdir(parents=True)
+        (links / "lib").mkdir(parents=True)
+        (links / "lib64").symlink_to("lib")  # nvcc 13.0 looks in this, and 13.3 in the other
         (links / "bin").mkdir()  # not itself a link, since nvcc looks in bin/..
         for path in (toolkit / "include", toolkit / "nvvm", *(toolkit / "bin").iterdir()):
             (links / path.relative_to(toolkit)).symlink_to(path)
         for library in (toolkit / "lib").glob("lib*"):
             stem, so, _ = library.name.partition(".so")
             for name in {library.name, stem + so}:
-                (links / "lib64" / name).symlink_to(library)
+                (links / "lib" / name).symlink_to(library)
         toolkit = links
     return {"CUDAToolkit_ROOT": toolkit, "CMAKE_CUDA_COMPILER": toolkit / "bin" / nvcc.name}
 
