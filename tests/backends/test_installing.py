@@ -12,7 +12,7 @@ from plugin_tools import PYLLAMA, run, state
 from support import wait_until
 
 import pyllama as pl
-from pyllama.backends import store
+from pyllama.backends import cuda, store
 
 # The second step waits for as long as the file `hold` exists.
 QUICK_PROJECT = """
@@ -158,6 +158,18 @@ def test_the_driver_and_cards_are_checked_first(kit, monkeypatch, tmp_path, tool
     kit.project.write_text('message(FATAL_ERROR "the build began")')
     with pytest.raises(pl.BackendError, match=words):
         pl.backends.install("cuda")
+
+
+@pytest.mark.parametrize("folder", ["lib", "lib64"])
+def test_the_extras_libraries_are_where_each_nvcc_looks(folder, monkeypatch, tmp_path):
+    for name in ("bin/nvcc", "lib/libcudart.so.13", "lib/libcudadevrt.a"):
+        (path := tmp_path / "nvidia" / "cu13" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    nvcc = cuda.definitions(tmp_path / "links")["CMAKE_CUDA_COMPILER"]
+
+    found = {path.name for path in (nvcc.parent / ".." / folder).iterdir() if path.exists()}
+    assert found == {"libcudart.so", "libcudart.so.13", "libcudadevrt.a"}
 
 
 @pytest.mark.slow
