@@ -6,6 +6,8 @@ import sys
 import venv
 from pathlib import Path
 
+from filelock import FileLock
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from bindings import cache_folder, vendor, workspace
@@ -19,12 +21,13 @@ _LEFT_OUT = ["OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUI
 def program(name: str) -> Path:
     """One of upstream's programs, built from our pin with upstream's defaults and native flags."""
     build = folder()
-    if not (build / "bin" / name).exists():
-        options = ["-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release"]
-        options += [f"-DLLAMA_{part}=OFF" for part in _LEFT_OUT]
-        source = vendor.ensure(Pin.read())
-        _run("cmake", "--fresh", "-S", source, "-B", build, "-G", "Ninja", *options)
-        _run("cmake", "--build", build, "--target", name, "--parallel", str(os.cpu_count()))
+    with FileLock(build / "lock"):  # tests ask from several processes at once
+        if not (build / "bin" / name).exists():
+            options = ["-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release"]
+            options += [f"-DLLAMA_{part}=OFF" for part in _LEFT_OUT]
+            source = vendor.ensure(Pin.read())
+            _run("cmake", "--fresh", "-S", source, "-B", build, "-G", "Ninja", *options)
+            _run("cmake", "--build", build, "--target", name, "--parallel", str(os.cpu_count()))
     return build / "bin" / name
 
 
