@@ -181,10 +181,9 @@ int try_media(const Arguments &arguments) {
     mtmd_context *projector = model ? mtmd_init_from_file(arguments.at(0).c_str(), model, params) : nullptr;
     if (!projector) return kRefused;
 
-    // A tensor of the wrong shape may happen to fit one size of input.
+    // A tensor of the wrong shape may happen to fit one size of input, or any with the same side.
     if (mtmd_support_vision(projector)) {
-        for (const uint32_t height : {50, 170}) {
-            constexpr uint32_t width = 110;
+        for (const auto &[width, height] : {std::pair<uint32_t, uint32_t>{110, 50}, {116, 172}}) {
             const std::vector<unsigned char> black(3 * width * height);
             try_bitmap(projector, mtmd_bitmap_init(width, height, black.data()));
         }

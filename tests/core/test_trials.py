@@ -137,7 +137,7 @@ def test_a_trial_reads_no_weights():
 
 def test_what_would_abort_the_engine_is_an_error():
     llama, projector, audio = model_parts("llama"), projector_parts(), projector_parts("audio")
-    whole_numbers = Blocks(INTEGERS, (64,), bytes(256))
+    gemma, whole_numbers = projector_parts("vision-gemma4"), Blocks(INTEGERS, (64,), bytes(256))
     cases = {
         "pl.Model(path)": [
             changed(llama, TWICE),
@@ -155,6 +155,7 @@ def test_what_would_abort_the_engine_is_an_error():
             changed(projector_parts("vision-mrope"), {"clip.vision.block_count": 0}),
             changed(projector_parts("vision-mrope"), {"clip.vision.n_wa_pattern": 2}),
             changed(projector_parts("vision-noncausal"), {"clip.vision.projector.scale_factor": 3}),
+            changed(gemma, tensors={"v.patch_norm.2.bias": np.ones((2, 32), "f4")}),
             changed(audio, tensors={"mm.a.mlp.1.bias": np.ones((2, 48), "f4")}),
             changed(audio, tensors={"a.downsample.conv.weight": np.ones((32, 1, 1), "f4")}),
         ],
