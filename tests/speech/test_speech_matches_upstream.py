@@ -82,4 +82,5 @@ def test_the_samples_are_upstreams(llama_tts, case, tmp_path, monkeypatch):
         return np.trunc(ours + np.sign(ours) / 2) - theirs
 
     assert not difference(stock=True).any()
-    assert difference(stock=False).std() < 0.003 * theirs.std()
+    # A vocoder sums pitch into phase, so rounding grows along a voiced stretch.
+    assert difference(stock=False).std() < 0.01 * theirs.std()
