@@ -183,7 +183,7 @@ int try_media(const Arguments &arguments) {
 
     // A tensor of the wrong shape may happen to fit one size of input, or any with the same side.
     if (mtmd_support_vision(projector)) {
-        for (const auto &[width, height] : {std::pair<uint32_t, uint32_t>{110, 50}, {116, 172}}) {
+        for (const auto &[width, height] : {std::pair<uint32_t, uint32_t>{110, 50}, {100, 116}}) {
             const std::vector<unsigned char> black(3 * width * height);
             try_bitmap(projector, mtmd_bitmap_init(width, height, black.data()));
         }
