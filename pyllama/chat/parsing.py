@@ -130,14 +130,24 @@ class Parser:
         if probed and probed.text == _PROBE:
             return probed._replace(text="")
         for end in self._syntax.reasoning_ends:
-            head, found, rest = self._output.partition(end.encode())
-            before = self._parse(partial=True, output=head + found) if found else None
-            if before and before.reasoning:
-                return Parts(rest.decode().lstrip(), before.reasoning)
+            split = self._split_at(end.encode())
+            if split.reasoning and len(split.reasoning) >= len(parts.reasoning):
+                return split
         if parts.reasoning:
             return Parts(reasoning=parts.reasoning)
         only_markup = cut_short and not parts.text and self._parse(partial=False) is not None
         return Parts("" if only_markup else self._output.decode())
+
+    def _split_at(self, end: bytes) -> Parts:
+        """At the last `end` that closes more reasoning, since some formats reason several times."""
+        parts, at = Parts(), 0
+        while (at := self._output.find(end, at)) >= 0:
+            at += len(end)
+            before = self._parse(partial=True, output=self._output[:at]) or Parts()
+            if len(before.reasoning) <= len(parts.reasoning):
+                break
+            parts = Parts(self._output[at:].decode().lstrip(), before.reasoning)
+        return parts
 
     def _parse(self, *, partial: bool, output: bytearray | None = None) -> Parts | None:
         """Read all the output, or in its place one that is shorter or longer."""

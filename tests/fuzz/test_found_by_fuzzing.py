@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from chat.formats import QWEN, open_llm
 from chat.test_call_grammars import NOTATIONS, VALUES, one_call, taking
+from fuzz import tool_calls
 from support import EXACT, TOLERANCE, error_from_fresh, random_tokens, run_python
 from tiny_models import KINDS, tiny_model
 from tiny_projectors import tiny_projector
@@ -67,8 +68,22 @@ def test_a_strict_tool_that_no_call_could_fit_is_refused(name):
             one_call(open_llm(name), {"required": ["x"]}, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("rest", "text"), [("", ""), ("<|end|><|start|>assistant<|channel|>oops", "oops")]
+)
+def test_a_second_thought_stays_reasoning_in_a_reply_that_goes_wrong(rest, text):
+    llm, opening = tool_calls.open_llm("openai-gpt-oss-120b"), "<|channel|>analysis<|message|>"
+    said = f"{opening}A.<|end|><|start|>assistant{opening}B.{rest}"
+    tokens = llm.model.vocab.encode(said, add_special=False, parse_special=True)
+    reply = llm.chat("Hi", sampler=tool_calls.saying(tokens, llm.model.vocab.eos), max_tokens=200)
+    assert reply.reasoning == "A.B."
+    assert reply.text.rpartition(">")[2] == text
+    assert "B." not in reply.text
+
+
+@pytest.mark.parametrize("position", [100, 150, -2, 2**31 - 1])
 @pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
-def test_a_checkpoint_on_disk_at_another_position_is_a_miss(kind, tmp_path):
+def test_a_checkpoint_on_disk_at_another_position_is_a_miss(kind, position, tmp_path):
     prompt, settings = random_tokens(200), {"n_ctx": 256, "cache_dir": tmp_path, **EXACT}
     with pl.Model(tiny_model(KINDS[kind]), trial=False) as model:
         with pl.LLM(model, **settings) as llm:
@@ -77,7 +92,7 @@ def test_a_checkpoint_on_disk_at_another_position_is_a_miss(kind, tmp_path):
         entry = stored.read(path, "cache entry 1")
         words = np.frombuffer(entry.sections["136"], "<i4").copy()
         assert words[3] == 135
-        words[3] = 150
+        words[3] = position
         entry.sections["136"] = words.data
         stored.write(path, entry)
         with pl.LLM(model, **settings) as llm:

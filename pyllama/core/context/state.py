@@ -1,15 +1,19 @@
 """A whole copy of one sequence, and its sections in a file."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyllama.core.context import stored
 from pyllama.core.context.sequence import UNEDITED, Blob, Positions
 from pyllama.core.native.engine import Floats
 from pyllama.errors import StateError
 
+Words = NDArray[np.int32]
 _RECORD_WORDS = (3, 6)  # without and with positions on a grid
 
 
@@ -92,18 +96,28 @@ def data_of(state: State) -> StateData:
 
 
 def has_stray_position(blob: Blob, length: int) -> bool:
-    """The engine checks all else in a blob. A cell at a negative position it could never remove.
+    """The engine checks all else in a blob. It could never remove a cell at -2, or at 2**31 - 1."""
+    words = blob[: len(blob) // 4 * 4].view("<i4")
+    tables = chain(_attention_positions(words), _recurrent_positions(words))
+    return not all(0 <= table.min() <= table.max() < length for table in tables)
 
-    Each attention cache has a table of words: 1, a count, and records that start with a position and 1.
-    """
-    words, end = blob[: len(blob) // 4 * 4].view("<i4"), 2  # after the magic and the sequence's id
+
+def _attention_positions(words: Words) -> Iterator[Words]:
+    """Each cache has a table: 1, a count, and records that start with a position and 1."""
+    end = 2  # after the magic and the sequence's id
     ones = np.flatnonzero(words[:-3] == 1)
     for start in ones[(words[ones + 3] == 1) & (words[ones + 1] > 0)].tolist():
         for width in _RECORD_WORDS if start >= end else ():
             table = words[start + 2 :][: width * int(words[start + 1])]
             if (table[1::width] == 1).all():
-                if not 0 <= table[::width].min() <= table[::width].max() < length:
-                    return True
+                yield table[::width]
                 end = start + 2 + len(table)
                 break
-    return False
+
+
+def _recurrent_positions(words: Words) -> Iterator[Words]:
+    """Its one cell is 1, a position, 0, 0, the layers, the type F32 and a row's size in two words."""
+    starts = np.flatnonzero(words[:-7] == 1)
+    heads = words[starts[:, None] + np.arange(8)]
+    is_cell = ~heads[:, [2, 3, 5, 7]].any(axis=1) & (heads[:, [4, 6]] > 0).all(axis=1)
+    yield from heads[is_cell, 1:2]

@@ -119,12 +119,13 @@ class Folder:
         contents = stored.read(self._path / name, _KIND)
         outline = _Outline.unpacked((sections := contents.sections)["outline"])
         blob = np.frombuffer(sections["blob"], np.uint8)
-        if contents.fingerprints[1] != name or has_stray_position(blob, len(outline.tokens)):
-            raise ValueError("it is not what its name says")
         checkpoints = [
             Checkpoint(position, np.frombuffer(sections[str(position)], np.uint8).copy())
             for position in outline.checkpoints
         ]
+        parts = [(len(outline.tokens), blob), *checkpoints]
+        if contents.fingerprints[1] != name or any(has_stray_position(b, n) for n, b in parts):
+            raise ValueError("it is not what its name says")
         with suppress(OSError):
             os.utime(self._path / name)
         shared = outline.shared(_numbers(tokens))
