@@ -55,7 +55,7 @@ def main() -> int:
     if rest and options.command not in PASS_THROUGH:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if options.command != "vendor" and not compiler.zig_target():  # which the environment brings
-        compiler.cxx_compiler()
+        compiler.require_toolchain()
     environment.create()
     if not environment.is_active():
         return subprocess.call([environment.PYTHON, *sys.argv], env=environment.variables())

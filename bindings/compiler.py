@@ -28,6 +28,13 @@ def cxx_compiler() -> list[str]:
     return _zig("c++") or _find("CXX", "C++", ("c++", "g++", "clang++"))
 
 
+def require_toolchain() -> None:
+    cxx_compiler()
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        raise BuildError(f"This Python has no headers: install {package} (on Fedora, {package}el).")
+
+
 def zig_target() -> str:
     """Empty unless the build is for Windows. MSVC cannot compile our kernels, so it brings a clang."""
     return _ZIG_TARGETS.get(sysconfig.get_platform(), "")

@@ -34,7 +34,7 @@ class Workspace:
 @contextmanager
 def prepared(defines: Mapping[str, str]) -> Iterator[Workspace]:
     """Hold the workspace for these CMake definitions."""
-    compiler.cxx_compiler()  # before the download, so that a missing one is reported at once
+    compiler.require_toolchain()  # before the download, so that what is missing is reported at once
     pin = Pin.read()
     tree = vendor.ensure(pin)
     workspace = Workspace(cache_folder() / "build" / key(pin, defines), tree, pin.stamp)

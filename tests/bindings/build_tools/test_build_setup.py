@@ -31,6 +31,14 @@ def test_a_missing_compiler_gets_one_short_message(variables, message, build_py,
     assert not (build_py.checkout / ".venv").exists()
 
 
+def test_a_python_without_headers_is_told_the_package(monkeypatch, tmp_path):
+    compiler.require_toolchain()
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
+
+    with pytest.raises(BuildError, match=r"no headers: install python3\.\d+-dev "):
+        compiler.require_toolchain()
+
+
 def test_the_build_group_equals_the_build_requirements():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
