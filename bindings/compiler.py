@@ -30,7 +30,9 @@ def cxx_compiler() -> list[str]:
 
 def require_toolchain() -> None:
     cxx_compiler()
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    # The first is wrong on some Debians, and the second for a Python that has been moved.
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
         package = f"python{sysconfig.get_python_version()}-dev"
         raise BuildError(f"This Python has no headers: install {package} (on Fedora, {package}el).")
 

@@ -32,8 +32,9 @@ def test_a_missing_compiler_gets_one_short_message(variables, message, build_py,
 
 
 def test_a_python_without_headers_is_told_the_package(monkeypatch, tmp_path):
-    compiler.require_toolchain()
     monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
+    compiler.require_toolchain()
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
 
     with pytest.raises(BuildError, match=r"no headers: install python3\.\d+-dev "):
         compiler.require_toolchain()
