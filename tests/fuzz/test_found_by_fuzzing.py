@@ -25,6 +25,16 @@ def test_a_sound_of_a_few_samples_is_heard():
     assert run_python(script, tiny_model("llama"), tiny_projector("audio")) == "True\n" * 4
 
 
+def test_a_sound_that_points_before_its_start_prints_nothing():
+    script = """
+        import io, pytest, soundfile, pyllama as pl
+        soundfile.write(file := io.BytesIO(), [0.5] * 100, 16000, "PCM_24", format="AIFF")
+        with pytest.raises(pl.InvalidArgumentError, match="cannot be read"):
+            pl.Audio(file.getvalue().replace(b"SSND", b"SSNX"))
+    """
+    run_python(script)
+
+
 def test_a_schema_may_hold_a_number_of_over_64_bits(llm):
     schema = {"type": "integer", "minimum": 1, "maximum": 3, "examples": [10**30]}
     assert llm.complete("Pick:", schema=schema).value in (1, 2, 3)

@@ -90,11 +90,20 @@ def to_wav(audio: Audio) -> bytes:
     return file.getvalue()
 
 
+class _Bytes(io.BytesIO):
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        """A damaged header can point anywhere, and soundfile would print what this raised."""
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return self.tell()
+
+
 def _decode_audio(file: io.BytesIO | str) -> tuple[Floats, int]:
     import soundfile  # slow to import
 
     try:
-        with soundfile.SoundFile(file) as sound:
+        with soundfile.SoundFile(file if isinstance(file, str) else _Bytes(file.getvalue())) as sound:
             _require_short(sound.frames, sound.frames * sound.channels, sound.samplerate)
             return sound.read(dtype="float32"), sound.samplerate
     except (soundfile.SoundFileError, TypeError) as error:
