@@ -102,8 +102,9 @@ class _Bytes(io.BytesIO):
 def _decode_audio(file: io.BytesIO | str) -> tuple[Floats, int]:
     import soundfile  # slow to import
 
+    source = file if isinstance(file, str) else _Bytes(file.getvalue())
     try:
-        with soundfile.SoundFile(file if isinstance(file, str) else _Bytes(file.getvalue())) as sound:
+        with soundfile.SoundFile(source) as sound:
             _require_short(sound.frames, sound.frames * sound.channels, sound.samplerate)
             return sound.read(dtype="float32"), sound.samplerate
     except (soundfile.SoundFileError, TypeError) as error:
